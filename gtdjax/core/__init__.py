@@ -1,0 +1,1 @@
+"""What every layer shares: pytree dataclasses, sweep axes and checks of numbers."""

@@ -1,0 +1,105 @@
+"""Checks of the numbers that users pass. Each error names the argument and the offending value."""
+
+import difflib
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+from gtdjax.core.parts import Number
+
+
+def real_array(name: str, value: Any) -> np.ndarray:
+    """A float64 copy of ``value``."""
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "biuf" or (array.dtype.kind == "O" and value is not None):
+            return array.astype(np.float64)
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"{name} must hold real numbers, in rows of equal length; got {repr(value)[:80]}")
+
+
+def require(name: str, values: np.ndarray, good: np.ndarray, requirement: str) -> None:
+    """Refuse ``values`` unless ``good`` holds everywhere, naming the first index at which it fails."""
+    if not good.all():
+        index = np.unravel_index(np.argmin(good), good.shape)
+        place = f"[{', '.join(map(str, index))}]" if index else ""
+        raise ValueError(f"{name} must be {requirement}, but {name}{place} is {values[index]:.10g}")
+
+
+def in_range(name: str, values: np.ndarray, low: float, high: float, ends: str) -> None:
+    """Refuse values outside an interval. ``ends`` gives its brackets, as in ``"[)"``."""
+    above = values >= low if ends[0] == "[" else values > low
+    below = values <= high if ends[1] == "]" else values < high
+    wording = {
+        (0, np.inf, "[)"): "finite and not negative",
+        (0, np.inf, "()"): "finite and positive",
+        (0, np.inf, "(]"): "positive",
+        (-np.inf, np.inf, "()"): "finite",
+    }
+    require(name, values, above & below, wording.get((low, high, ends), f"in {ends[0]}{low:g}, {high:g}{ends[1]}"))
+
+
+def number(name: str, value: Any, low: float = 0, high: float = np.inf, ends: str = "[)") -> Number:
+    """A hyperparameter in an interval: a float, a swept float64 DataArray, or a tracer left as it is."""
+    if isinstance(value, jax.core.Tracer):
+        return value
+    values = real_array(name, value)
+    swept = isinstance(value, xr.DataArray)
+    if values.ndim and not swept:
+        raise ValueError(f"{name} must be one number; to sweep it, pass gtdjax.axis({name!r}, values)")
+    in_range(name, values, low, high, ends)
+    return value.copy(data=values) if values.ndim else float(values)
+
+
+def plain_number(name: str, value: Any, low: float = 0, high: float = np.inf, ends: str = "[)") -> float:
+    """A number in an interval, which cannot be swept."""
+    values = real_array(name, value)
+    if values.ndim:
+        raise ValueError(f"{name} must be one number; got an array of shape {values.shape}")
+    in_range(name, values, low, high, ends)
+    return float(values)
+
+
+def vector(name: str, value: Any, dim: str, low: float = -np.inf, high: float = np.inf, ends: str = "()") -> Number:
+    """One number for each state or feature (``dim``). A DataArray with that dimension may sweep others."""
+    if isinstance(value, jax.core.Tracer):
+        return value
+    if isinstance(value, list | tuple) and any(isinstance(entry, xr.DataArray) for entry in value):
+        entries = xr.broadcast(*map(xr.DataArray, value))
+        value = xr.concat(entries, dim, coords="minimal", compat="override", join="override")
+    values = real_array(name, value)
+    in_range(name, values, low, high, ends)
+    if isinstance(value, xr.DataArray) and dim in value.dims and value.ndim > 1:
+        return value.copy(data=values).transpose(dim, ...).drop_vars(dim, errors="ignore")
+    if values.ndim != 1:
+        raise ValueError(f"{name} must hold one number for each {dim}, but has shape {values.shape}")
+    return values
+
+
+def whole(name: str, value: Any, low: int = 0, high: int | None = None) -> int:
+    """An integer in [low, high]. A float such as 1e6 counts if it is whole."""
+    if isinstance(value, np.ndarray | jax.Array | xr.DataArray) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value).is_integer():
+        raise ValueError(f"{name} must be a whole number; got {repr(value)[:80]}")
+    integer = int(value)  # type: ignore[call-overload]
+    if integer < low or (high is not None and integer > high):
+        limits = f"at least {low:,}" if high is None else f"from {low:,} to {high:,}"
+        raise ValueError(f"{name} must be {limits}; got {integer:,}")
+    return integer
+
+
+def one_of(what: str, name: Any, valid: Iterable[str]) -> str:
+    """Refuse a name that is not in ``valid``, suggesting the nearest."""
+    names = list(valid)
+    if isinstance(name, str) and name in names:
+        return name
+    by_lower_case = {valid_name.lower(): valid_name for valid_name in names}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.5)
+    hint = f"did you mean {by_lower_case[nearest[0]]!r}? The choices are" if nearest else "the choices are"
+    raise ValueError(f"unknown {what} {name!r}; {hint} {', '.join(names)}")

@@ -1,0 +1,1 @@
+"""Many runs: sampling, tiling, the scan and recording. Nothing here knows an algorithm by name."""

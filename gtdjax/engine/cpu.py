@@ -1,0 +1,100 @@
+"""What makes XLA compile a block of steps into one fast CPU kernel.
+
+None of this is documented by XLA, and none of it changes what is computed. It is used on CPUs only.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from gtdjax.core import jaxprs
+
+OPTIONS = {
+    # Library calls in a loop keep it from becoming one kernel.
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_cpu_prefer_vector_width": 512,
+    # Lets the iterates be updated in place.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+    # The pass splits a test over the lanes into several slow loops.
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+}
+
+# Forcing any other operation into a kernel can abort the process, so an unknown one forgoes the speed-up.
+FUSABLE = frozenset(
+    """
+    abs acos acosh add add_any and argmax argmin asin asinh atan atan2 atanh bitcast_convert_type broadcast_in_dim cbrt
+    ceil clamp closed_call concatenate cond convert_element_type copy cos cosh custom_jvp_call custom_linear_solve
+    custom_vjp_call custom_vmap_call div dynamic_slice dynamic_update_slice eq erf erf_inv erfc exp exp2 expm1 floor
+    gather ge gt integer_pow iota is_finite jit le log log1p logistic lt max min mul ne neg not one_minus_square
+    optimization_barrier or pad pow random_bits random_fold_in random_seed random_unwrap random_wrap reduce_and
+    reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round rsqrt scan select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt square squeeze stack stop_gradient sub
+    tan tanh transpose unstack while xla_metadata_value xor
+    """.split()  # noqa: SIM905
+)
+
+
+@functools.cache
+def compiler_options() -> dict[str, Any]:
+    """Those of ``OPTIONS`` that this version of XLA knows."""
+
+    def accepted(options: dict[str, Any]) -> bool:
+        try:
+            jax.jit(lambda: None, compiler_options=options).lower().compile()
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
+
+    return OPTIONS if accepted(OPTIONS) else {name: value for name, value in OPTIONS.items() if accepted({name: value})}
+
+
+def barrier(tree: Any) -> Any:
+    """Keep the compiler from fusing the computation of these arrays into their uses."""
+    leaves, structure = jax.tree.flatten(tree)
+    # Flat arrays have one possible layout, and JAX 0.10 drops a barrier unless it is in a call that is not inlined.
+    flat = _opaque([leaf.ravel() for leaf in leaves]) if leaves else []
+    flat = set_xla_metadata(flat, inlineable="false")
+    return structure.unflatten(new.reshape(old.shape) for new, old in zip(flat, leaves, strict=True))
+
+
+@jax.jit
+def _opaque(leaves: list[jax.Array]) -> list[jax.Array]:
+    return lax.optimization_barrier(leaves)
+
+
+def one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """``function``, compiled as a single kernel if all its operations allow that."""
+
+    def call(*arguments: Any) -> Any:
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+
+        def steps(constants: list[Any], inputs: list[Any]) -> list[Any]:
+            first, *others = jax.core.eval_jaxpr(traced.jaxpr, constants, *inputs)
+            return [jnp.where(_never([*constants, *inputs]), jnp.zeros_like(first), first), *others]
+
+        outputs = jax.jit(steps)(list(traced.consts), jax.tree.leaves(arguments))
+        if all(map(_fusable, jaxprs.equations(traced))):
+            outputs = set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false")
+        return jax.tree.structure(shapes).unflatten(outputs)
+
+    return call
+
+
+def _never(arrays: list[Any]) -> jax.Array:
+    """False, computed from every array: JAX 0.10 aborts on a kernel with a parameter that it finds to be unused."""
+    numeric = (array for array in arrays if jnp.size(array) and not jnp.issubdtype(array.dtype, jax.dtypes.extended))
+    total = sum(lax.reshape(lax.slice(a, [0] * a.ndim, [1] * a.ndim), ()).astype(jnp.float32) for a in numeric)
+    return (total < 0) & (total > 1)
+
+
+def _fusable(equation: Any) -> bool:
+    if equation.primitive.name == "dot_general":
+        # An inner product in each lane becomes a plain loop; a matrix product would call a library.
+        (contracted, _), (batch, _) = equation.params["dimension_numbers"]
+        return all(operand.aval.ndim == len(contracted) + len(batch) for operand in equation.invars)
+    return equation.primitive.name in FUSABLE

@@ -1,0 +1,43 @@
+"""The cores and devices at hand, and the tiling that suits them."""
+
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from gtdjax.engine import tiling
+from gtdjax.engine.job import Job
+from gtdjax.engine.kernel import Plan
+from gtdjax.engine.randomness import BLOCK
+
+MAX_ACCELERATOR_RUNS = 2**22
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def workers() -> list[Any]:
+    """A device for each thread: one thread for each accelerator, or for each core. ``jax.default_device`` is obeyed."""
+    chosen = jax.config.jax_default_device
+    devices = jax.local_devices(backend=chosen) if chosen is None or isinstance(chosen, str) else [chosen]
+    threads = max(cores(), len(devices)) if devices[0].platform == "cpu" else len(devices)
+    return [devices[index % len(devices)] for index in range(threads)]
+
+
+def plan(job: Job, devices: list[Any], tile: tiling.Tiling | None = None) -> Plan:
+    if devices[0].platform == "cpu":
+        return Plan(tile or tiling.for_cpu(job, len(devices)), job.dtype)
+    memory = (devices[0].memory_stats() or {}).get("bytes_limit", 2**32)
+    return accelerator_plan(job, len(devices), memory, tile)
+
+
+def accelerator_plan(job: Job, devices: int, memory: int, tile: tiling.Tiling | None = None) -> Plan:
+    """Tiles as wide as a quarter of the memory allows, and strides that fit between records."""
+    squares = job.operands.algorithm.matrices + sum(len(probe.dims) == 2 for probe in job.operands.finals.values())
+    numbers = job.width * (32 + 4 * squares * job.width) + 4 * BLOCK / job.sweep.size
+    runs = int(np.clip(memory / 4 / (8 * numbers), 1, MAX_ACCELERATOR_RUNS))
+    gap = np.median(np.diff(job.stops, prepend=0))
+    stride = int(np.clip(2 ** np.floor(np.log2(max(gap / 4, 1))), 1, BLOCK))
+    return Plan(tile or tiling.for_accelerator(job, devices, runs), job.dtype, stride)

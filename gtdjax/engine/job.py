@@ -1,0 +1,54 @@
+"""A description of many runs: every setting of a sweep on every seed."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gtdjax.core.sweeps import Sweep
+from gtdjax.engine.probes import Probe
+from gtdjax.engine.worlds import World
+
+
+class Operands(NamedTuple):
+    """What may differ between runs. A leaf is a constant, or a DataArray over sweep axes and ``seed``."""
+
+    algorithm: Any
+    records: dict[str, Probe]
+    finals: dict[str, Probe]
+    seed: Any
+    instance: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    """``records`` are read at the ascending steps ``at``, and ``finals`` after the last step.
+
+    ``width`` is the length of the iterates, from which tiles are sized.
+    """
+
+    world: World
+    operands: Operands
+    sweep: Sweep
+    seeds: np.ndarray
+    steps: int
+    at: np.ndarray
+    window: tuple[int, int]
+    width: int
+    dtype: np.dtype
+
+    @functools.cached_property
+    def stops(self) -> np.ndarray:
+        """The steps at which runs are inspected: ``at``, and the last."""
+        return self.at if self.at.size and self.at[-1] == self.steps else np.append(self.at, self.steps)
+
+    @property
+    def updates(self) -> int:
+        return self.sweep.size * len(self.seeds) * self.steps
+
+    @functools.cached_property
+    def group_dims(self) -> tuple[str, ...]:
+        """The axes along which traces or measuring matrices differ. A tile is cheaper if it stays on one value."""
+        shared = (self.operands.algorithm.shared_settings(), self.operands.records, self.operands.finals)
+        return self.sweep.only(Sweep.of(shared).dims).dims

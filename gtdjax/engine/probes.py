@@ -1,0 +1,29 @@
+"""What the engine records. A probe reads a run's state, and may accumulate over its iterates."""
+
+from typing import Any, ClassVar, Literal
+
+from jax import Array
+
+from gtdjax.core.parts import Part
+
+
+class Probe(Part):
+    """``dims`` names the axes of one run's value.
+
+    ``span`` says which iterates are folded into a total: none, those in the window, or those from its start onward.
+    """
+
+    dims: ClassVar[tuple[str, ...]] = ()
+    span: ClassVar[Literal["window", "onward"] | None] = None
+
+    def start(self, state: Any) -> Any:
+        """The total before any iterate."""
+        return None
+
+    def fold(self, total: Any, state: Any, count: Array) -> Any:
+        """The total with this iterate, which is number ``count`` of the span, counting from 1."""
+        return total
+
+    def read(self, state: Any, total: Any, count: Array) -> Array:
+        """The value, after ``count`` iterates have been folded."""
+        raise TypeError(f"{type(self).__name__} must define read")

@@ -1,0 +1,184 @@
+"""Running a job's tiles, a short call at a time, so that it can report, stop and resume."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gtdjax.engine import compilation, operands
+from gtdjax.engine.job import Job
+from gtdjax.engine.kernel import Call, Plan
+
+CALL_SECONDS = 0.2
+FIRST_CALL_SECONDS = 0.02
+"""By the model of the tiling. Later calls are timed. The length of a call changes no result."""
+
+
+class Piece(NamedTuple):
+    """A box of tiles: some of the job's tiles of settings, on some of its seeds (by position)."""
+
+    setting_tiles: range
+    seeds: range
+
+
+@dataclasses.dataclass
+class Cursor:
+    """How far a piece has come: whole tiles, and then the step and stops of those in ``runs``."""
+
+    tiles: int = 0
+    step: int = -1
+    stops: int = 0
+    runs: Any = None
+
+
+class Target(NamedTuple):
+    """Arrays (row, seed, …) to fill. ``rows`` maps settings to rows, and ``first_seed`` is the first column's seed."""
+
+    arrays: dict[str, np.ndarray]
+    rows: np.ndarray
+    first_seed: int = 0
+
+
+class Runner:
+    """A job with its tiling. Compilation waits until ``prepare`` or the first piece."""
+
+    def __init__(self, job: Job, plan: Plan) -> None:
+        self.job, self.tiling = job, plan.tiling
+        self.setting_tiles = plan.tiling.setting_tiles(job)
+        self._padded_settings = np.array([np.resize(tile, plan.tiling.settings) for tile in self.setting_tiles])
+        structure, self._constant, self._varying = operands.split(job, plan.tiling)
+        world, world_tree = jax.tree.flatten(job.world)
+        self._world = [operands.in_precision(table, job.dtype) for table in world]
+        first = [leaf[0] for leaf in self._batch(np.zeros((1, 2), int))]
+        shapes = map(compilation.shapes_of, (self._world, self._constant, first))
+        self.signature = compilation.Signature(plan, len(job.stops), world_tree, next(shapes), structure, *shapes)
+        with jax.enable_x64():
+            self.program = compilation.program(self.signature)
+        self._prepared: dict[Any, tuple[Any, ...]] = {}
+        self.tile_seconds = max(job.steps, 1) * plan.tiling.nanoseconds(job) * 1e-9 * (0.01 if plan.stride else 1)
+        self._tiles_per_call = int(np.clip(FIRST_CALL_SECONDS / self.tile_seconds, 1, self.program.plan.capacity))
+        self._steps_per_call = math.ceil(max(job.steps, 1) * FIRST_CALL_SECONDS / self.tile_seconds)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each result for one run."""
+        records = {name: (len(self.job.at), *leaf.shape[2:]) for name, leaf in self.program.records.values.items()}
+        finals = {name: leaf.shape[2:] for name, leaf in self.program.finals.values.items()}
+        ordered = {name: (records | finals)[name] for name in (*self.job.operands.records, *self.job.operands.finals)}
+        return ordered | {"diverged_at": ()}
+
+    def dtype(self, name: str) -> np.dtype:
+        return np.dtype(np.int64) if name == "diverged_at" else self.job.dtype
+
+    def allocate(self, *runs: int) -> dict[str, np.ndarray]:
+        return {name: np.zeros(runs + shape, self.dtype(name)) for name, shape in self.shapes().items()}
+
+    def pieces(self, tiles: int, seeds: range | None = None) -> list[Piece]:
+        """Boxes of at most ``tiles`` tiles that cover these seeds."""
+        seeds = range(len(self.job.seeds)) if seeds is None else seeds
+        count = len(self.setting_tiles)
+        across = math.ceil(count / math.ceil(count / tiles))
+        down = max(1, tiles // count) * self.tiling.seeds
+        return [
+            Piece(range(count)[first : first + across], seeds[at : at + down])
+            for at in range(0, len(seeds), down)
+            for first in range(0, count, across)
+        ]
+
+    def small_pieces(self, threads: int) -> list[Piece]:
+        """Pieces of one call each where runs are short, and enough of them to keep the threads evenly busy."""
+        return self.pieces(int(np.clip(self.tiling.count(self.job) // (4 * threads), 1, self._tiles_per_call)))
+
+    def settings(self, piece: Piece) -> np.ndarray:
+        return np.concatenate([self.setting_tiles[index] for index in piece.setting_tiles])
+
+    def prepare(self, device: Any) -> tuple[Any, ...]:
+        """Compile for a device, and put there what all tiles share."""
+        if device not in self._prepared:
+            with jax.enable_x64():
+                blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.program.arguments[3])
+                shared = jax.device_put((tuple(self._world), tuple(self._constant), blank), device)
+                self._prepared[device] = (compilation.executable(self.signature, device), *shared)
+        return self._prepared[device]
+
+    def run(self, piece: Piece, target: Target, cursor: Cursor, device: Any) -> Generator[int]:
+        """Fill ``target`` from ``cursor`` on. After each call, move the cursor and yield the number of updates."""
+        executable, world, constant, blank = self.prepare(device)
+        corners = [(seed, tile) for seed in piece.seeds[:: self.tiling.seeds] for tile in piece.setting_tiles]
+        while cursor.tiles < len(corners):
+            tiles = corners[cursor.tiles : cursor.tiles + self._tiles_per_call]
+            call, reached = self._next_call(cursor, len(tiles))
+            batch = self._batch(np.resize(tiles, (self.program.plan.capacity, 2)))
+            started = time.perf_counter()
+            with jax.enable_x64():
+                runs, *readings = executable(world, constant, batch, blank if cursor.step < 0 else cursor.runs, call)
+                records, finals = jax.tree.map(np.asarray, readings)
+            step = int(call.stops.max())
+            steps = step - max(cursor.step, 0)
+            self._retime(steps * len(tiles), time.perf_counter() - started)
+            count = 0
+            for index, (seed, tile) in enumerate(tiles):
+                seeds = range(seed, min(seed + self.tiling.seeds, piece.seeds.stop))
+                self._store(target, self.setting_tiles[tile], seeds, cursor, reached, index, records, finals)
+                count += len(seeds) * len(self.setting_tiles[tile])
+            if reached.stop == len(self.job.stops):
+                cursor.tiles, cursor.step, cursor.stops, cursor.runs = cursor.tiles + len(tiles), -1, 0, None
+            else:
+                cursor.step, cursor.stops, cursor.runs = step, reached.stop, runs
+            yield count * steps
+
+    def _batch(self, corners: np.ndarray) -> tuple[np.ndarray, ...]:
+        # Lanes past the end of the job repeat other runs, and are dropped.
+        seeds = np.minimum(corners[:, :1] + np.arange(self.tiling.seeds), len(self.job.seeds) - 1)
+        return tuple(leaf.take(seeds, self._padded_settings[corners[:, 1]]) for leaf in self._varying)
+
+    def _next_call(self, cursor: Cursor, tiles: int) -> tuple[Call, range]:
+        plan, stops = self.program.plan, self.job.stops
+        limit = max(cursor.step, 0) + math.ceil(self._steps_per_call / tiles)
+        last = min(int(np.searchsorted(stops, limit, "right")), cursor.stops + plan.rounds * plan.slots)
+        reached = stops[cursor.stops : last]
+        # Spare slots pause at the limit or repeat the last stop.
+        padded = np.full(plan.rounds * plan.slots, reached[-1] if reached.size else limit)
+        padded[: len(reached)] = reached
+        rounds = max(1, math.ceil(len(reached) / plan.slots))
+        numbers = map(np.int64, (tiles, cursor.step, rounds))
+        call = Call(*numbers, padded.reshape(plan.rounds, -1), np.array(self.job.window))  # type: ignore[call-arg]
+        return call, range(cursor.stops, last)
+
+    def _retime(self, steps: int, seconds: float) -> None:
+        if seconds < CALL_SECONDS:
+            self._steps_per_call = max(self._steps_per_call, int(steps * min(4, CALL_SECONDS / seconds)))
+        elif seconds > 3 * CALL_SECONDS:
+            self._steps_per_call = max(min(self._steps_per_call, steps) // 2, 256)
+
+    def _store(
+        self,
+        target: Target,
+        settings: np.ndarray,
+        seeds: range,
+        cursor: Cursor,
+        reached: range,
+        index: int,
+        records: Any,
+        finals: Any,
+    ) -> None:
+        source = (index, slice(len(settings)), slice(len(seeds)))
+        runs = (target.rows[settings], slice(seeds.start - target.first_seed, seeds.stop - target.first_seed))
+        kept = range(len(self.job.at))[reached.start : reached.stop]
+        for name, values in records.values.items():
+            target.arrays[name][(*runs, slice(kept.start, kept.stop))] = values[(*source, slice(len(kept)))]
+        finite = records.finite[(*source, slice(len(reached)))]
+        if reached.stop == len(self.job.stops):
+            for name, values in finals.values.items():
+                target.arrays[name][runs] = values[source]
+            finite = finite.copy()
+            finite[..., -1] &= finals.finite[source]
+        diverged_at = target.arrays["diverged_at"]
+        if cursor.step < 0:
+            diverged_at[runs] = -1
+        if not finite.all():
+            first = self.job.stops[reached.start + np.argmin(finite, -1)]
+            diverged_at[runs] = np.where((diverged_at[runs] < 0) & ~finite.all(-1), first, diverged_at[runs])

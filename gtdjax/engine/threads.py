@@ -1,0 +1,73 @@
+"""Sharing work among threads, with a progress bar and a prompt stop on Ctrl-C."""
+
+import collections
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from gtdjax.engine.runner import Cursor, Piece, Runner, Target
+
+T = TypeVar("T")
+
+QUIET_SECONDS = 2.0
+
+
+def progress_bar(updates: int, progress: bool | None) -> tqdm:
+    """With ``progress=None``, the bar shows in a terminal or in Jupyter once a run has lasted a moment."""
+    watched = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
+    return tqdm(
+        total=updates,
+        disable=not (watched if progress is None else progress),
+        delay=QUIET_SECONDS if progress is None else 0,
+        unit=" updates",
+        unit_scale=True,
+        dynamic_ncols=True,
+        miniters=1,
+        mininterval=0.25,
+        smoothing=0.1,
+    )
+
+
+def share(work: Callable[[T, Any], Generator[int]], items: Iterable[T], devices: list[Any], bar: tqdm) -> None:
+    """Exhaust ``work(item, device)`` for every item, on a thread for each of ``devices``. It yields updates done."""
+    queue, stopped, done = collections.deque(items), threading.Event(), [0] * len(devices)
+
+    def serve(thread: int) -> None:
+        while not stopped.is_set():
+            try:
+                calls = work(queue.popleft(), devices[thread])
+            except IndexError:
+                return
+            for updates in calls:
+                done[thread] += updates
+                if stopped.is_set():
+                    calls.close()
+
+    with ThreadPoolExecutor(len(devices), "gtdjax") as pool:
+        try:
+            pending, shown = {pool.submit(serve, thread) for thread in range(min(len(devices), len(queue)))}, 0
+            while pending:
+                finished, pending = wait(pending, 0.1, FIRST_EXCEPTION)
+                for future in finished:
+                    future.result()
+                total = sum(done)
+                bar.update(total - shown)
+                shown = total
+        finally:
+            stopped.set()
+
+
+def fill(runner: Runner, target: Target, devices: list[Any], bar: tqdm) -> None:
+    """Run the whole job into arrays in memory."""
+    pieces = runner.small_pieces(len(devices))
+
+    def work(piece: Piece, device: Any) -> Generator[int]:
+        return runner.run(piece, target, Cursor(), device)
+
+    for device in devices[: len(pieces)]:
+        runner.prepare(device)
+    share(work, pieces, devices, bar)

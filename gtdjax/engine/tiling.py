@@ -1,0 +1,87 @@
+"""How the runs of a job are cut into tiles: blocks of seeds × settings that one kernel advances together."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from gtdjax.engine.job import Job
+
+Layout = Literal["settings", "seeds", "features"]
+
+VECTOR = 8
+MIN_LANES = 32
+"""The compiler does not vectorise across fewer lanes than this."""
+
+TILE_BYTES = 16 * 1024
+"""θ and x of a tile take this much, a third to a half of a first-level cache, if that allows enough lanes."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """``innermost`` is the axis that is contiguous in memory. A ``grouped`` tile stays within one group of settings."""
+
+    seeds: int
+    settings: int
+    innermost: Layout = "settings"
+    grouped: bool = False
+
+    @property
+    def runs(self) -> int:
+        return self.seeds * self.settings
+
+    def setting_tiles(self, job: Job) -> list[np.ndarray]:
+        """The settings of each tile, as flat indices into the sweep."""
+        first = job.group_dims if self.grouped else ()
+        order = sorted(range(len(job.sweep.dims)), key=lambda index: job.sweep.dims[index] not in first)
+        groups = np.arange(job.sweep.size).reshape(job.sweep.shape).transpose(order)
+        groups = groups.reshape(job.sweep.only(first).size, -1)
+        return [group[at : at + self.settings] for group in groups for at in range(0, len(group), self.settings)]
+
+    def count(self, job: Job) -> int:
+        groups = job.sweep.only(job.group_dims).size if self.grouped else 1
+        return groups * math.ceil(job.sweep.size / groups / self.settings) * math.ceil(len(job.seeds) / self.seeds)
+
+    def nanoseconds(self, job: Job) -> float:
+        """A model of the time of one step of one tile on a CPU core: a cost for each seed and one for each run."""
+        d = job.width
+        sharing = 1.0 if self.grouped or not job.group_dims else 1.4
+        if self.innermost == "seeds":
+            return 20 + self.seeds * (2 + 0.5 * d + self.settings * sharing * (0.3 + 0.25 * d))
+        if self.innermost == "features":
+            return self.seeds * (40 + 0.5 * d + self.settings * sharing * (8 + 0.2 * d))
+        per_run = 0 if self.runs == 1 else self.settings * sharing * (0.3 + 0.15 * d * (1 + d / 100))
+        return self.seeds * (18 + 0.9 * d + per_run)
+
+
+def _even_split(total: int, most: int, multiple: int = 1) -> int:
+    return math.ceil(math.ceil(total / math.ceil(total / most)) / multiple) * multiple
+
+
+def _cpu_candidates(job: Job) -> Iterator[Tiling]:
+    lanes = int(np.clip(TILE_BYTES // (2 * job.width * job.dtype.itemsize), 2 * MIN_LANES, 256))
+    vector = VECTOR * 8 // job.dtype.itemsize
+    fewest = MIN_LANES * 8 // job.dtype.itemsize
+    yield Tiling(1, 1, grouped=True)
+    for grouped in (True, False):
+        settings = job.sweep.size // (job.sweep.only(job.group_dims).size if grouped else 1)
+        for most in sorted({lanes, max(lanes // 2, fewest), fewest}, reverse=True):
+            yield Tiling(1, max(fewest, _even_split(settings, most, vector)), "settings", grouped)
+        for most in (2 * fewest, fewest):
+            seeds = max(fewest, _even_split(len(job.seeds), most, vector))
+            yield Tiling(seeds, _even_split(settings, max(1, 2 * lanes // seeds)), "seeds", grouped)
+
+
+def for_cpu(job: Job, cores: int) -> Tiling:
+    """The tiling whose modelled time is least, among those that fit the cache and the vector registers."""
+    return min(_cpu_candidates(job), key=lambda tile: math.ceil(tile.count(job) / cores) * tile.nanoseconds(job))
+
+
+def for_accelerator(job: Job, devices: int, runs: int) -> Tiling:
+    """As few tiles as give every device one, each of at most ``runs`` runs. Every step costs kernel launches."""
+    settings = _even_split(job.sweep.size, max(1, runs if len(job.seeds) >= devices else job.sweep.size // devices))
+    settings = min(settings, runs)
+    seeds = _even_split(len(job.seeds), max(1, min(runs // settings, math.ceil(len(job.seeds) / devices))))
+    return Tiling(seeds, settings, "settings" if settings >= min(seeds, MIN_LANES) else "seeds")

@@ -1,0 +1,128 @@
+"""One seed's trajectory as arrays, and back from arrays to edges."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gtdjax.core.checks import in_range, real_array, require, whole
+from gtdjax.core.memory import require_memory
+from gtdjax.engine import cpu
+from gtdjax.engine.alias import gather
+from gtdjax.engine.randomness import BLOCK, MAX_STEPS
+from gtdjax.engine.worlds import GivenWalk, RandomWalk, edge_columns, random_walk
+from gtdjax.problems.instances import Instances
+from gtdjax.problems.problem import Problem
+
+BLOCKS_PER_CALL = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Trajectory:
+    """``states`` has steps + 1 entries. ``actions`` is None for a problem given as chains."""
+
+    states: np.ndarray
+    actions: np.ndarray | None
+    rewards: np.ndarray
+    discounts: np.ndarray
+
+
+def sample(problem: Any, steps: int, seed: int) -> Trajectory:
+    """The trajectory that ``seed`` sees in ``simulate``, reward noise included.
+
+    >>> from gtdjax.problems import baird
+    >>> sample(baird(), steps=8, seed=0).states.shape
+    (9,)
+    """
+    steps, seed = whole("steps", steps, 0, MAX_STEPS), whole("seed", seed, 0, 2**63 - 1)
+    require_memory(48 * steps, f"a trajectory of {steps:,} steps", "sample fewer steps")
+    instance = Instances.of(problem, [seed], Problem).first
+    edges, rewards = np.empty(steps, np.int32), np.empty(steps)
+    with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        walk, row, length = jax.device_put(random_walk([instance])), np.int32(-1), BLOCKS_PER_CALL * BLOCK
+        for at in range(0, max(steps, 1), length):
+            first, row, taken, paid = _walk_on(walk, np.int64(seed), np.int32(row), np.int64(at // BLOCK))
+            edges[at : at + length], rewards[at : at + length] = (np.ravel(a)[: steps - at] for a in (taken, paid))
+    table = instance.edges
+    states = np.concatenate([[int(first)], table.next_state[edges]])
+    return Trajectory(states, table.action[edges] if instance.has_actions else None, rewards, table.discount[edges])
+
+
+@jax.jit
+def _walk_on(walk: RandomWalk, seed: Array, row: Array, first_block: Array) -> tuple[Array, ...]:
+    def step(row: Array, draw: Any) -> tuple[Array, tuple[Array, Array]]:
+        edge, reward = walk.next_edge(row, draw)
+        return gather(walk.columns.next_row, edge), (edge, gather(walk.columns.reward, edge) if reward is None else reward)
+
+    def blocks(row: Array) -> Any:
+        indices = first_block + jnp.arange(BLOCKS_PER_CALL)
+        return lax.scan(lambda row, block: lax.scan(step, row, walk.draw(None, seed, block)), row, indices)
+
+    first = gather(walk.columns.next_row, walk.first_edge(seed, jnp.int32(0)))
+    row, (edges, rewards) = cpu.one_kernel(blocks)(jnp.where(row < 0, first, row))
+    return first, row, edges, rewards
+
+
+def given_walk(problem: Problem, states: Any, actions: Any, rewards: Any, discounts: Any) -> tuple[GivenWalk, int]:
+    """The walk along a recorded trajectory, and its number of steps."""
+    path = real_array("states", states)
+    if path.ndim != 1 or not path.size:
+        raise ValueError(f"states must be a list of one or more states, but has shape {path.shape}")
+    require("states", path, np.isin(path, np.arange(problem.n_states)), f"states from 0 to {problem.n_states - 1}")
+    steps, given = len(path) - 1, {}
+    for name, values in (("actions", actions), ("rewards", rewards), ("discounts", discounts)):
+        if values is not None:
+            given[name] = real_array(name, values)
+            if given[name].shape != (steps,):
+                raise ValueError(f"{name} has shape {given[name].shape}, but {len(path)} states make {steps} steps")
+            in_range(name, given[name], -np.inf, np.inf, "()")
+    if "actions" in given and not problem.has_actions:
+        raise ValueError("actions was given, but the problem is a pair of chains and has none")
+    edges = _find_edges(problem, path.astype(np.int64), given)
+    # A power of two of blocks lets trajectories of similar length share compiled code.
+    blocks = 2 ** math.ceil(math.log2(max(steps / BLOCK, 8)))
+    padded = (np.resize(column, (blocks, BLOCK)) for column in (edges, given.get("rewards", problem.edges.reward[edges])))
+    columns = edge_columns(problem, path[:1].astype(int))
+    return GivenWalk(columns, problem.features, np.int32(len(problem.edges.state)), *padded), steps
+
+
+def _find_edges(problem: Problem, states: np.ndarray, given: dict[str, np.ndarray]) -> np.ndarray:
+    edges = problem.edges
+    keys = edges.state * problem.n_states + edges.next_state
+    order = np.argsort(keys, kind="stable")
+    wanted = states[:-1] * problem.n_states + states[1:]
+    first, last = (np.searchsorted(keys[order], wanted, side) for side in ("left", "right"))
+    # One candidate for each step and each edge that joins its two states.
+    counts = last - first
+    step = np.repeat(np.arange(len(wanted)), counts)
+    edge = order[first[step] + np.arange(len(step)) - (np.cumsum(counts) - counts)[step]]
+
+    def describe(at: int) -> str:
+        details = "".join(f", {name[:-1]} {given[name][at]:g}" for name in ("actions", "discounts") if name in given)
+        return f"step {at} (from state {states[at]} to state {states[at + 1]}{details})"
+
+    fits = np.ones(len(step), bool)
+    for name, column in (("actions", edges.action), ("discounts", edges.discount)):
+        if name in given:
+            fits &= np.abs(column[edge] - given[name][step]) < 1e-6
+    if (impossible := np.bincount(step, fits, len(wanted)) == 0).any():
+        raise ValueError(f"{describe(int(np.argmax(impossible)))} is not a transition that behavior can take")
+    if "rewards" in given and not edges.reward_std.any():
+        pays = fits & np.isclose(edges.reward[edge], given["rewards"][step], rtol=1e-6, atol=0)
+        fits &= pays | (np.bincount(step, pays, len(wanted)) == 0)[step]
+    step, edge = step[fits], edge[fits]
+    chosen = edge[np.searchsorted(step, np.arange(len(wanted)))]
+    differences = {"actions": (edges.target, edges.behavior), "discounts": (edges.discount,), "rewards": (edges.reward,)}
+    unclear = {
+        name: np.any([column[edge] != column[chosen[step]] for column in columns], 0)
+        for name, columns in differences.items()
+        if name not in given
+    }
+    if needed := [name for name, differs in unclear.items() if differs.any()]:
+        at = step[np.argmax(unclear[needed[0]])]
+        raise ValueError(f"{describe(at)} is ambiguous: several transitions fit it; pass {' and '.join(needed)}")
+    return chosen.astype(np.int32)

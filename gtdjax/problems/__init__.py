@@ -1,0 +1,20 @@
+"""What is learned: validated tables, and the named problems."""
+
+from gtdjax.problems import features
+from gtdjax.problems.classic import baird, boyan, collision, four_loops, kolter, random_walk, theta_two_theta, two_state
+from gtdjax.problems.garnets import garnet
+from gtdjax.problems.problem import Problem
+
+__all__ = [
+    "Problem",
+    "baird",
+    "boyan",
+    "collision",
+    "features",
+    "four_loops",
+    "garnet",
+    "kolter",
+    "random_walk",
+    "theta_two_theta",
+    "two_state",
+]

@@ -1,0 +1,98 @@
+"""The problem that each seed sees: one for all, or one each."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from gtdjax.core.checks import whole
+from gtdjax.core.sweeps import Sweep
+
+MAX_SEEDS = 100_000_000
+
+
+def read_seeds(seeds: Any) -> np.ndarray:
+    """The seeds, from a count or a list."""
+    if not isinstance(seeds, Iterable) or getattr(seeds, "ndim", 1) == 0:
+        return np.arange(whole("seeds", seeds, 1, MAX_SEEDS))
+    given = np.array([whole("each of seeds", seed, 0, 2**63 - 1) for seed in seeds], np.int64)
+    distinct, counts = np.unique(given, return_counts=True)
+    if not given.size:
+        raise ValueError("seeds is empty")
+    if counts.max() > 1:
+        raise ValueError(f"seeds holds {distinct[np.argmax(counts)]} more than once, which would repeat a run")
+    return given
+
+
+@dataclasses.dataclass(frozen=True)
+class Instances:
+    """``problems`` holds one problem for each of ``seeds``, or a single one if ``seeds`` is None."""
+
+    problems: tuple[Any, ...]
+    seeds: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, problem: Any, seeds: Any, kind: type) -> "Instances":
+        """From a problem of class ``kind``, or from a function of the seed that returns one."""
+        if isinstance(problem, Instances):
+            return problem
+        if isinstance(problem, kind):
+            return cls((problem,))
+        if not callable(problem):
+            raise ValueError(
+                f"problem must be a {kind.__name__} for this algorithm, or a function from a seed to one; "
+                f"got {type(problem).__name__}"
+            )
+        name = getattr(problem, "__name__", "the function")
+        try:
+            inspect.signature(problem).bind(0)
+        except TypeError:
+            raise ValueError(f"problem is a function that does not take just a seed; did you mean {name}()?") from None
+        if seeds is None:
+            raise ValueError("problem is a function of the seed, so seeds is required")
+        seeds = read_seeds(seeds)
+        instances = cls(tuple(_instance(problem, seed, kind) for seed in seeds.tolist()), seeds)
+        for seed, instance in zip(seeds, instances.problems, strict=True):
+            if _sizes(instance) != _sizes(instances.first):
+                raise ValueError(
+                    f"problem must have one size for all seeds, but seed {seeds[0]} gives {instances.first!r} "
+                    f"and seed {seed} gives {instance!r}"
+                )
+        return instances
+
+    @property
+    def first(self) -> Any:
+        return self.problems[0]
+
+    def at(self, cell: dict[str, int]) -> Any:
+        """The problem of a cell of ``sweep``."""
+        return self.problems[cell.get("seed", 0)]
+
+    def sweep(self, settings: Any = None) -> Sweep:
+        """The axes of ``settings``, and then the seeds if they have a problem each."""
+        axes = {name: labels for name, labels in Sweep.of(settings).axes.items() if name != "seed"}
+        return Sweep(axes if self.seeds is None else axes | {"seed": self.seeds})
+
+    def each(self, value: Callable[[Any], Any], *core_dims: str) -> Any:
+        """``value`` of the problem, as a hyperparameter: swept over ``seed`` if there is a problem each."""
+        if self.seeds is None:
+            return value(self.first)
+        stacked: xr.DataArray = self.sweep().stack(map(value, self.problems), *core_dims)
+        return stacked.transpose(*core_dims, "seed")
+
+
+def _instance(function: Callable[[int], Any], seed: int, kind: type) -> Any:
+    try:
+        instance = function(seed)
+    except ValueError as error:
+        raise ValueError(f"problem for seed {seed}: {error}") from error
+    if not isinstance(instance, kind):
+        raise ValueError(f"problem({seed}) must return a {kind.__name__}; got {type(instance).__name__}")
+    return instance
+
+
+def _sizes(problem: Any) -> tuple[Any, ...]:
+    return tuple(getattr(problem, name, None) for name in ("n_states", "n_features", "n_actions"))

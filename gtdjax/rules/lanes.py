@@ -1,0 +1,85 @@
+"""Arithmetic on vectors whose first axis is the feature.
+
+Any further axes are lanes: runs side by side, which broadcast. One rule thus serves a single run, ``vmap``
+and the engine's tiles, and what several runs share (a trajectory, a trace) is computed once.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gtdjax.rules import hints
+
+SHORT_SUM = 16
+PARTIAL_SUM = 8
+
+
+def total(terms: Array) -> Array:
+    """The sum over the first axis."""
+    length, lanes = terms.shape[0], terms.shape[1:]
+    if length <= SHORT_SUM or terms.size == length or not hints.active():
+        return jnp.sum(terms, 0)
+    # The compiler vectorises a short sum across the lanes, but not a long one.
+    whole = length - length % PARTIAL_SUM
+    partial = hints.once(jnp.sum(terms[:whole].reshape(-1, PARTIAL_SUM, *lanes), 1))
+    return total(partial) + jnp.sum(terms[whole:], 0)
+
+
+def dot(u: Array, v: Array) -> Array:
+    """uᵀv in each lane."""
+    return total(u * v)
+
+
+def norm(v: Array) -> Array:
+    """‖v‖₂ in each lane, with derivative 0 at v = 0."""
+    squared = dot(v, v)
+    return jnp.where(squared == 0, 0, jnp.sqrt(jnp.where(squared == 0, 1, squared)))
+
+
+def power(base: Array, exponent: Any) -> Array:
+    """base^exponent for base ≥ 0 and exponent > 0. Unlike ``**``, it is vectorised."""
+    return jnp.where(base == 0, 0, jnp.exp(exponent * jnp.log(jnp.where(base == 0, 1, base))))
+
+
+def shrinkage(size: Array, bound: Any) -> Array:
+    """min(1, bound / size), which is exactly 1 up to the bound."""
+    over = size > bound
+    return jnp.where(over, jnp.where(over, bound, 1) / jnp.where(over, size, 1), 1)
+
+
+def with_lanes(table: Any, ndim: int) -> Array:
+    """``table`` with axes of length 1 appended, up to ``ndim`` axes."""
+    table = jnp.asarray(table)
+    return table.reshape(table.shape + (1,) * (ndim - table.ndim))
+
+
+def lookup(table: Any, index: Any) -> Array:
+    """table[index] in each lane."""
+    ndim = max(jnp.ndim(table), jnp.ndim(index) + 1)
+    index = with_lanes(jnp.asarray(index)[None], ndim)
+    return jnp.take_along_axis(with_lanes(table, ndim), index, 0, mode="clip")[0]
+
+
+def per_run(function: Callable[..., Any], depth: int, *arguments: Any, shared: Any = False) -> Any:
+    """Apply a function of one run in each lane of arrays that end in ``depth`` lane axes.
+
+    ``shared`` is a pytree prefix that marks the outputs known to be the same in all lanes.
+    """
+    if not depth:
+        return function(*arguments)
+
+    def inner(*one_lane: Any) -> Any:
+        return per_run(function, depth - 1, *one_lane, shared=shared)
+
+    def varies(leaf: Any) -> bool:
+        return jnp.ndim(leaf) > 0 and jnp.shape(leaf)[-1] > 1
+
+    squeezed = jax.tree.map(lambda leaf: leaf[..., 0] if jnp.ndim(leaf) and not varies(leaf) else leaf, arguments)
+    if not any(map(varies, jax.tree.leaves(arguments))):
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[..., None], inner(*squeezed))
+    in_axes = jax.tree.map(lambda leaf: -1 if varies(leaf) else None, arguments)
+    outputs = jax.vmap(inner, in_axes, jax.tree.map(lambda same: None if same else -1, shared))(*squeezed)
+    return jax.tree.map(lambda same, output: output[..., None] if same else output, shared, outputs)

@@ -1,0 +1,133 @@
+"""A request turned into jobs for the engine, with everything checked that can be before compiling."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+from gtdjax.core.memory import require_memory
+from gtdjax.core.sweeps import Sweep
+from gtdjax.engine.job import Job, Operands
+from gtdjax.engine.worlds import World
+from gtdjax.problems.instances import Instances
+from gtdjax.problems.problem import Problem
+from gtdjax.rules.algorithm import Algorithm
+from gtdjax.rules.stepsizes import Schedule
+from gtdjax.simulation.catalogue import Catalogue, EvaluationCatalogue
+from gtdjax.simulation.request import Request
+
+CATALOGUES: dict[type, type[Catalogue]] = {Problem: EvaluationCatalogue}
+
+MAX_SETTINGS = 100_000_000
+FLOAT32_SMALLEST_STEP = 2.0**-15
+"""Rounding can hold a float32 iterate 2⁻²⁴ / step from its limit, relatively: 0.2% at this step."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    """One job for each algorithm. A lone algorithm has the name None."""
+
+    request: Request
+    instances: Instances
+    sweep: Sweep
+    given: dict[str | None, Algorithm]
+    catalogues: dict[str | None, Catalogue]
+    jobs: dict[str | None, Job]
+
+    @classmethod
+    def plan(
+        cls, problem: Any, algorithm: Any, request: Request, in_memory: bool = True, world: World | None = None
+    ) -> "Experiment":
+        given = _named(algorithm)
+        sweeps = {name: Sweep.of_settings(each) for name, each in given.items()}
+        sweep, kind = _joined(sweeps), next(iter(given.values())).problem_type
+        instances = Instances.of(problem, request.seeds, kind)
+        catalogues = {name: CATALOGUES[kind](instances, each._bind(instances), request) for name, each in given.items()}
+        if in_memory:
+            # A lower bound, checked before the theory is worked out for what may be a huge grid.
+            first = next(iter(catalogues.values()))
+            numbers = len(first.record) * len(request.at) + first.width
+            require_result_memory(len(given) * sweep.size, request, numbers * request.dtype.itemsize)
+        if sweep.size > MAX_SETTINGS:
+            raise ValueError(f"the axes span {sweep.size:,} settings; the limit is {MAX_SETTINGS:,}")
+        for catalogue in catalogues.values():
+            _check_stepsizes(catalogue)
+        world = world or CATALOGUES[kind].world(instances)
+        jobs = {name: _job(catalogues[name], world, sweep.only(sweeps[name].dims)) for name in given}
+        return cls(request, instances, sweep, given, catalogues, jobs)
+
+    @property
+    def updates(self) -> int:
+        return sum(job.updates for job in self.jobs.values())
+
+
+def require_result_memory(settings: int, request: Request, bytes_per_run: int) -> None:
+    runs = settings * len(request.seeds)
+    require_memory(
+        runs * bytes_per_run,
+        f"the result of {settings:,} settings × {len(request.seeds):,} seeds, recorded at {len(request.at):,} steps,",
+        "lower at or seeds, record less (record=() keeps final values only), or pass out= to write it to disk",
+    )
+
+
+def _named(algorithm: Any) -> dict[str | None, Algorithm]:
+    named = dict(algorithm) if isinstance(algorithm, Mapping) else {None: algorithm}
+    if not named or (isinstance(algorithm, Mapping) and not all(isinstance(name, str) for name in named)):
+        raise ValueError("a dict of algorithms needs at least one, and strings as names")
+    for each in named.values():
+        if not isinstance(each, Algorithm):
+            raise ValueError(f"algorithm must be like GTDb(alpha=…, beta=…), or a dict of such; got {repr(each)[:80]}")
+    if len({each.problem_type for each in named.values()}) > 1:
+        raise ValueError("algorithm mixes policy evaluation and control, which take different kinds of problem")
+    return named
+
+
+def _joined(sweeps: dict[str | None, Sweep]) -> Sweep:
+    axes: dict[str, np.ndarray] = {}
+    for name, sweep in sweeps.items():
+        for dim, labels in sweep.axes.items():
+            if not np.array_equal(axes.setdefault(dim, labels), labels):
+                raise ValueError(f"axis {dim!r} has other values in {name!r} than in an earlier algorithm; rename one")
+    return Sweep(axes)
+
+
+def _check_stepsizes(catalogue: Catalogue) -> None:
+    algorithm, request = catalogue.algorithm, catalogue.request
+    parts = jax.tree.leaves(algorithm, lambda node: isinstance(node, Schedule))
+    if request.dtype == np.float64 and not any(isinstance(part, Schedule) for part in parts):
+        return
+    last, sweep = max(request.steps - 1, 0), Sweep.of(algorithm)
+    counts = np.concatenate([np.linspace(0, last, 32), np.geomspace(1, last + 1, 32) - 1]).round().astype(np.int64)
+    with jax.enable_x64():
+        rates = sweep.as_lanes(algorithm, extra=1).stepsizes(counts.reshape(-1, *[1] * len(sweep.dims)))
+    for name, rate in rates.items():
+        values = np.asarray(rate)
+        if not (good := np.isfinite(values) & (values >= 0)).all():
+            index = np.unravel_index(np.argmin(good), good.shape)
+            raise ValueError(f"{name} must be finite and not negative, but is {values[index]} at step {counts[index[0]]}")
+        smallest = values[values > 0].min(initial=math.inf)
+        if request.dtype == np.float32 and smallest * catalogue.gain < FLOAT32_SMALLEST_STEP:
+            raise ValueError(
+                f"{name} falls to {smallest:.3g}, where float32 rounds updates away and stalls short of the limit; "
+                f"use dtype='float64', or stepsizes of at least {FLOAT32_SMALLEST_STEP / catalogue.gain:.2g}"
+            )
+
+
+def _job(catalogue: Catalogue, world: World, sweep: Sweep) -> Job:
+    request = catalogue.request
+    shared = catalogue.instances.seeds is None
+    operands = Operands(
+        catalogue.algorithm,
+        catalogue.records(),
+        catalogue.finals(),
+        xr.DataArray(request.seeds, dims="seed"),
+        np.int32(0) if shared else xr.DataArray(np.arange(len(request.seeds), dtype=np.int32), dims="seed"),
+    )
+    if clash := operands.records.keys() & {*operands.finals, "diverged", "diverged_at", "seed", "step", "algorithm"}:
+        raise ValueError(f"the record name {clash.pop()!r} clashes with a part of the result; choose another")
+    window = request.window or (0, 0)
+    return Job(world, operands, sweep, request.seeds, request.steps, request.at, window, catalogue.width, request.dtype)

@@ -1,0 +1,106 @@
+"""The labels of a result: its dimensions, coordinates and attributes."""
+
+import functools
+import importlib.metadata
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+import gtdjax
+from gtdjax.engine.runner import Runner
+from gtdjax.simulation.experiment import Experiment
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    libraries = {f"{name}_version": importlib.metadata.version(name) for name in ("jax", "jaxlib", "numpy", "xarray")}
+    return {"gtdjax_version": gtdjax.__version__, **libraries}
+
+
+def variables(runners: dict[Any, Runner]) -> dict[str, dict[str, int]]:
+    """For each result of one run, the size of each of its dimensions."""
+    first, *others = runners.values()
+    if any(other.shapes() != first.shapes() for other in others):
+        raise ValueError("the algorithms' results differ in shape, so they cannot share a Dataset; simulate them apart")
+    operands, sizes = first.job.operands, {}
+    for name, shape in first.shapes().items():
+        probe = operands.records.get(name) or operands.finals.get(name)
+        dims = (*(["step"] if name in operands.records else []), *(probe.dims if probe else ()))
+        # The axes of a user's array are named after it.
+        extra = [f"{name}_{index}" for index in range(len(shape) - len(dims))]
+        sizes[name] = dict(zip((*dims, *extra), shape, strict=True))
+    return sizes
+
+
+def run_sizes(experiment: Experiment) -> dict[str, int]:
+    """The dimensions that tell runs apart."""
+    named = {} if None in experiment.given else {"algorithm": len(experiment.given)}
+    sweep = experiment.sweep
+    return named | dict(zip(sweep.dims, sweep.shape, strict=True)) | {"seed": len(experiment.request.seeds)}
+
+
+def frame(experiment: Experiment, sizes: dict[str, dict[str, int]], device: Any) -> xr.Dataset:
+    """The result without its runs."""
+    request, dims = experiment.request, {dim for own in sizes.values() for dim in own}
+    if clash := experiment.sweep.axes.keys() & {*dims, *sizes, "diverged"}:
+        raise ValueError(f"the axis name {clash.pop()!r} clashes with a part of the result; choose another")
+    coords: dict[str, Any] = {} if None in experiment.given else {"algorithm": list(experiment.given)}
+    coords |= experiment.sweep.axes | {"seed": request.seeds}
+    levels = {"step": request.at, "epsilon": request.epsilon, "threshold": request.thresholds}
+    coords |= {dim: labels for dim, labels in levels.items() if dim in dims}
+    for name, value in _hyperparameters(experiment).items():
+        repeats_axis = name in experiment.sweep.axes and _same(value, xr.Variable(name, coords[name]))
+        if not repeats_axis:
+            coords[f"{name}_resolved" if name in coords or name in sizes else name] = value
+    references = {name: catalogue.reference_values() for name, catalogue in experiment.catalogues.items()}
+    return xr.Dataset(_across_algorithms(references), coords, _attributes(experiment, device))
+
+
+def filled(frame: xr.Dataset, runs: dict[str, int], sizes: dict[str, dict[str, int]], arrays: Any) -> xr.Dataset:
+    """``frame`` with the runs' values."""
+    data = {name: xr.Variable((*runs, *own), arrays[name]) for name, own in sizes.items()}
+    diverged_at = data.pop("diverged_at")
+    data |= {"diverged": diverged_at >= 0, "diverged_at": diverged_at}
+    return xr.Dataset(data | {name: frame.variables[name] for name in frame.data_vars}, frame.coords, frame.attrs)
+
+
+def _same(value: xr.Variable, labels: xr.Variable) -> bool:
+    return bool(((value == labels) | value.isnull()).all())
+
+
+def _hyperparameters(experiment: Experiment) -> dict[str, xr.Variable]:
+    swept = {name: algorithm.hyperparameters() for name, algorithm in experiment.given.items()}
+    for name, algorithm in experiment.given.items():
+        # What one algorithm sweeps, another may hold fixed.
+        for key in {key for own in swept.values() for key in own} - swept[name].keys():
+            if isinstance(value := getattr(algorithm, key, None), float):
+                swept[name][key] = xr.DataArray(value)
+    return _across_algorithms(swept)
+
+
+def _across_algorithms(values: dict[Any, dict[str, xr.DataArray]]) -> dict[str, xr.Variable]:
+    """Each value, with an ``algorithm`` dimension if the algorithms differ in it. NaN marks one that lacks it."""
+    joined = {}
+    for key in dict.fromkeys(key for own in values.values() for key in own):
+        each = [own[key].variable if key in own else xr.Variable((), np.nan) for own in values.values()]
+        sizes = {dim: size for value in each for dim, size in value.sizes.items()}
+        alike = all(value.equals(each[0]) for value in each[1:])
+        joined[key] = each[0] if alike else xr.Variable.concat([value.set_dims(sizes) for value in each], "algorithm")
+    return joined
+
+
+def _attributes(experiment: Experiment, device: Any) -> dict[str, Any]:
+    request, instances = experiment.request, experiment.instances
+    algorithms = (repr(each) if name is None else f"{name}: {each!r}" for name, each in experiment.given.items())
+    settings = {
+        "problem": repr(instances.first) + ("" if instances.seeds is None else ", and another for each seed"),
+        "algorithm": "; ".join(algorithms),
+        "steps": request.steps,
+        "seeds": len(request.seeds),
+        "dtype": request.dtype.name,
+        "window": request.window and list(request.window),
+        "segment": request.segment,
+        "device": device.device_kind,
+    }
+    return {name: value for name, value in settings.items() if value is not None} | versions()

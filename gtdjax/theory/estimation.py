@@ -1,0 +1,96 @@
+"""Seeded means over the stationary state-trace process, for the cases with no closed form."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gtdjax.engine import cpu
+from gtdjax.engine.kernel import conform
+from gtdjax.engine.randomness import BLOCK
+from gtdjax.engine.worlds import RandomWalk, random_walk
+from gtdjax.problems.problem import Problem
+from gtdjax.rules import hints
+from gtdjax.rules.traces import Sample, Traces
+from gtdjax.rules.transition import Transition
+from gtdjax.theory.basis import once_per_problem
+
+BATCHES = 32
+"""Independent chains, each of which gives one batch mean."""
+
+FIRST_SEED = 2**62
+"""Far from the seeds of simulations, so that an estimate is independent of the runs that it measures."""
+
+MAX_BURN_IN = 100_000
+
+
+class _TracesOnly(NamedTuple):
+    """An algorithm with no iterates, whose state is its traces and its last sample."""
+
+    traces: Traces
+
+    def init(self, features: Array, state: Array, interest: Array) -> Any:
+        return self.traces.init(features, state, interest), None
+
+    def step(self, state: Any, transition: Transition) -> Any:
+        return self.traces.step(state[0], transition)
+
+
+def batch_means(problem: Problem, traces: Traces, outlook: np.ndarray, samples: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each batch, the means of (e − φ(S))·outlook[S]ᵀ and of ργ(1 − λ′)e·φ′ᵀ."""
+    walk, burn_in = _stationary_walk(problem)
+    blocks = max(math.ceil(samples / BATCHES / BLOCK), burn_in)
+    with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        lanes = jax.tree.map(lambda leaf: np.asarray(leaf)[..., None], traces)
+        sums = _compiled()(walk, lanes, outlook, np.int64(burn_in), np.int64(blocks))
+        means = tuple(np.asarray(total) / (blocks * BLOCK) for total in sums)
+    if not all(np.isfinite(mean).all() for mean in means):
+        raise ValueError("the traces are not finite: lam must stay in [0, 1], and trace_clip must return finite numbers")
+    return means[0], means[1]
+
+
+@once_per_problem
+def _stationary_walk(problem: Problem) -> tuple[RandomWalk, int]:
+    """A walk that starts from ξ, and the blocks after which a trace has forgotten its start (Proposition 2.2)."""
+    remembered, blocks = problem.xi, 0
+    while remembered.sum() > 1e-6 and blocks * BLOCK < MAX_BURN_IN:
+        for _ in range(BLOCK):
+            remembered = problem.discounted_target_matrix.T @ remembered
+        blocks += 1
+    return random_walk([dataclasses.replace(problem, start=problem.xi)]), blocks
+
+
+@functools.cache
+def _compiled() -> Callable[..., Any]:
+    return jax.jit(_sums, compiler_options=cpu.compiler_options())
+
+
+def _sums(walk: RandomWalk, traces: Traces, outlook: Array, burn_in: Array, blocks: Array) -> tuple[Array, Array]:
+    algorithm, seeds = _TracesOnly(traces), FIRST_SEED + jnp.arange(BATCHES)
+
+    def step(carry: Any, draw: Any) -> tuple[Any, tuple[Array, ...]]:
+        z: Sample
+        position, (following, z) = walk.step(algorithm, carry[0], (carry[1], None), draw)
+        return conform((position, following), carry), (carry[0].row, z.e - z.phi, z.rho * z.gamma * z.cut_e, z.next_phi)
+
+    @cpu.one_kernel
+    def run_block(carry: Any, block: Array) -> Any:
+        with hints.followed(cpu.barrier):
+            return lax.scan(step, carry, walk.draw(algorithm, seeds, block))
+
+    def add_block(block: Array, loop: Any) -> Any:
+        carry, (rows, added, cut, following) = run_block(loop[0], block)
+        sums = jnp.einsum("tib,tbj->bij", added, outlook[rows]), jnp.einsum("tib,tjb->bij", cut, following)
+        return carry, jax.tree.map(lambda total, new: total + (block >= burn_in) * new, loop[1], sums)
+
+    position, (first, _) = walk.start(algorithm, seeds, jnp.zeros(BATCHES, jnp.int32))
+    first = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (*leaf.shape[:-1], BATCHES)), first)
+    size = len(position.features)
+    zeros = jnp.zeros((BATCHES, size, outlook.shape[1])), jnp.zeros((BATCHES, size, size))
+    return lax.fori_loop(0, burn_in + blocks, add_block, ((position, first), zeros))[1]

@@ -1,0 +1,262 @@
+"""``solve``: the exact limit of an algorithm, labelled like a simulation."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from gtdjax.core.checks import real_array, whole
+from gtdjax.core.sweeps import Sweep, select
+from gtdjax.problems.instances import Instances
+from gtdjax.problems.problem import Problem
+from gtdjax.rules.algorithm import Evaluator
+from gtdjax.theory import fields, penalties
+from gtdjax.theory.basis import value_error_map
+from gtdjax.theory.fields import Field
+from gtdjax.theory.limit_sets import Dynamics, LimitSet, limit_set
+
+
+def bound_evaluator(problem: Any, algorithm: Any, seeds: Any = None) -> tuple[Instances, Any]:
+    """The checked arguments of a function of the theory."""
+    if not isinstance(algorithm, Evaluator):
+        raise ValueError(f"algorithm must be one algorithm that evaluates a policy, such as GTDb; got {algorithm!r}")
+    Sweep.of_settings(algorithm)
+    instances = Instances.of(problem, seeds, Problem)
+    return instances, algorithm._bind(instances)
+
+
+def solve(problem: Any, algorithm: Evaluator, *, seeds: Any = None, samples: int = fields.DEFAULT_SAMPLES) -> "Solution":
+    """The mean field of an algorithm on a problem, and the set that it aims at.
+
+    Args:
+        problem: a ``Problem``, or a function from a seed to one, which needs ``seeds``.
+        samples: the transitions from which the mean field is estimated, where it has no closed form.
+
+    >>> import gtdjax as gj
+    >>> solve(gj.problems.two_state(), gj.GTDb(0.01, eta=4)).theta.values.round(7)
+    array([-1.4705882])
+    """
+    solution = Solution(*bound_evaluator(problem, algorithm, seeds), whole("samples", samples, 1))
+    _ = solution.theta
+    return solution
+
+
+class Solution:
+    """The theory of one algorithm on one problem. Each array has just the axes that it depends on.
+
+    The mean x-update is Aθ + b − Cx. ``theta`` is the least-norm point of the set that the algorithm aims at, and
+    ``x`` its limit of x. For a biased variant these are its own, and ``unbiased`` is the solution without clipping.
+    If ``estimated``, ``A_se``, ``b_se`` and ``theta_se`` are standard errors; otherwise they are zero.
+    """
+
+    def __init__(self, instances: Instances, algorithm: Evaluator, samples: int = fields.DEFAULT_SAMPLES) -> None:
+        self._instances, self._algorithm, self._samples = instances, algorithm.limit_settings(), samples
+        self._field_sweep = instances.sweep(self._algorithm.traces)
+        self._sweep = instances.sweep(self._algorithm)
+
+    @property
+    def estimated(self) -> bool:
+        """Whether the mean field has no closed form: λ depends on the trace, or the trace is clipped."""
+        return not self._algorithm.traces.edge_only or self._algorithm.trace_clip is not None
+
+    @functools.cached_property
+    def unbiased(self) -> "Solution":
+        if self._algorithm.trace_clip is None:
+            return self
+        return Solution(self._instances, self._algorithm._with(trace_clip=None), self._samples)
+
+    @functools.cached_property
+    def _fields(self) -> dict[tuple[int, ...], Field]:
+        algorithm = self._algorithm
+        return {
+            tuple(cell.values()): fields.field(
+                self._instances.at(cell), select(algorithm.traces, cell), self._samples, algorithm.uses_behavior_trace
+            )
+            for cell in self._field_sweep.cells()
+        }
+
+    def field_at(self, cell: dict[str, int]) -> Field:
+        return self._fields[tuple(cell[dim] for dim in self._field_sweep.dims)]
+
+    @functools.cached_property
+    def _sets(self) -> dict[tuple[int, ...], LimitSet]:
+        cells = self._sweep.cells()
+        return {tuple(cell.values()): limit_set(select(self._algorithm, cell), self.field_at(cell)) for cell in cells}
+
+    def set_at(self, cell: dict[str, int]) -> LimitSet:
+        return self._sets[tuple(cell[dim] for dim in self._sweep.dims)]
+
+    def _by_problem(self, value: Callable[[Problem], Any], *dims: str) -> xr.DataArray:
+        return self._instances.sweep().stack(map(value, self._instances.problems), *dims)
+
+    def _by_field(self, value: Callable[[Field], Any], *dims: str) -> xr.DataArray:
+        return self._field_sweep.stack(map(value, self._fields.values()), *dims)
+
+    def _by_set(self, name: str, *dims: str) -> xr.DataArray:
+        return self._sweep.stack((getattr(found, name) for found in self._sets.values()), *dims)
+
+    @functools.cached_property
+    def xi(self) -> xr.DataArray:
+        return self._by_problem(lambda problem: problem.xi, "state")
+
+    @functools.cached_property
+    def v(self) -> xr.DataArray:
+        return self._by_problem(lambda problem: problem.v, "state")
+
+    @functools.cached_property
+    def C(self) -> xr.DataArray:
+        return self._by_problem(lambda p: p.features.T @ (p.xi[:, None] * p.features), "feature", "feature2")
+
+    @functools.cached_property
+    def A(self) -> xr.DataArray:
+        return self._by_field(lambda field: field.raw.A, "feature", "feature2")
+
+    @functools.cached_property
+    def b(self) -> xr.DataArray:
+        return self._by_field(lambda field: field.raw.b, "feature")
+
+    @functools.cached_property
+    def D(self) -> xr.DataArray:
+        """The mean of GTDb's correction: its θ moves by Aθ + b − Dᵀx."""
+        return self._by_field(lambda field: field.raw.D, "feature", "feature2")
+
+    @functools.cached_property
+    def theta(self) -> xr.DataArray:
+        return self._by_set("theta", "feature")
+
+    @functools.cached_property
+    def x(self) -> xr.DataArray:
+        return self._by_set("x", "feature")
+
+    @functools.cached_property
+    def null(self) -> xr.DataArray:
+        """Orthonormal directions along which the set extends from ``theta``, padded with zero rows."""
+        return self._by_set("null", "component", "feature")
+
+    @functools.cached_property
+    def slack(self) -> xr.DataArray:
+        """How far the set extends along ``null`` within the ball."""
+        return self._by_set("slack")
+
+    @functools.cached_property
+    def A_se(self) -> xr.DataArray:
+        return self._by_field(lambda field: _error(field, lambda each: each.raw.A), "feature", "feature2")
+
+    @functools.cached_property
+    def b_se(self) -> xr.DataArray:
+        return self._by_field(lambda field: _error(field, lambda each: each.raw.b), "feature")
+
+    @functools.cached_property
+    def theta_se(self) -> xr.DataArray:
+        def error(cell: dict[str, int]) -> np.ndarray:
+            return _error(self.field_at(cell), lambda each: limit_set(select(self._algorithm, cell), each).theta)
+
+        return self._sweep.stack(map(error, self._sweep.cells()), "feature")
+
+    @functools.cached_property
+    def bellman_error_map(self) -> xr.DataArray:
+        """M with RMSPBE = ‖M(θ, 1)‖."""
+        return self._by_field(lambda field: np.linalg.qr(field.error_map, mode="r"), "component", "feature")
+
+    @functools.cached_property
+    def value_error_map(self) -> xr.DataArray:
+        """M with RMSVE = ‖M(θ, 1)‖."""
+        return self._by_problem(value_error_map, "component", "feature")
+
+    @functools.cached_property
+    def tracking_map(self) -> xr.DataArray:
+        """M with x_θ = M(θ, 1): the point that x tracks, equation (2.6)."""
+
+        def tracking(cell: dict[str, int]) -> np.ndarray:
+            dynamics = Dynamics.of(select(self._algorithm, cell), self.field_at(cell))
+            return dynamics.tracker() @ np.column_stack([dynamics.A, dynamics.b])
+
+        return self._sweep.stack(map(tracking, self._sweep.cells()), "component", "feature")
+
+    def rmspbe(self, theta: Any) -> xr.DataArray:
+        """√(2J(θ)). ``theta`` is a DataArray with a ``feature`` dimension, or an array (…, d)."""
+        return self._measure(theta, lambda theta: _affine_norm(self.bellman_error_map, theta))
+
+    def rmsve(self, theta: Any) -> xr.DataArray:
+        """The root mean squared error of Φθ from v_π, weighted by ξ · interest."""
+        return self._measure(theta, lambda theta: _affine_norm(self.value_error_map, theta))
+
+    def objective(self, theta: Any) -> xr.DataArray:
+        """J(θ) + p(θ), with J from (2.4)."""
+        return self._measure(theta, lambda theta: _affine_norm(self.bellman_error_map, theta) ** 2 / 2 + self._p(theta))
+
+    def project(self, theta: Any) -> xr.DataArray:
+        """The point of the set that is nearest to θ."""
+        return self._measure(theta, self._nearest).transpose(..., "feature")
+
+    def distance(self, theta: Any) -> xr.DataArray:
+        """The Euclidean distance from θ to the set."""
+        return self._measure(theta, lambda theta: _norm(theta - self._nearest(theta), "feature"))
+
+    def _nearest(self, theta: xr.DataArray) -> xr.DataArray:
+        null, slack = _lined_up(self.null, theta), _lined_up(self.slack, theta)
+        along = xr.dot(theta, null, dim="feature")
+        reach = _norm(along, "component")
+        along = along * (slack / reach).where(reach > slack, 1)
+        return xr.dot(along, null, dim="component") + _lined_up(self.theta, theta)
+
+    def _p(self, theta: xr.DataArray) -> Any:
+        if (regularizer := self._algorithm.regularizer) is None:
+            return 0.0
+        sweep = Sweep.of(regularizer)
+        cells = _lined_up(sweep.stack(range(sweep.size)), theta)
+        cells, theta = xr.broadcast(*xr.align(cells, theta), exclude=["feature"])
+        points, values = theta.transpose(*cells.dims, "feature").values, np.zeros(cells.shape)
+        for index, cell in enumerate(sweep.cells()):
+            chosen = cells.values == index
+            values[chosen] = _penalty(select(regularizer, cell), points[chosen].T)
+        return cells.copy(data=values)
+
+    def _measure(self, theta: Any, function: Callable[[xr.DataArray], xr.DataArray]) -> xr.DataArray:
+        size = self._instances.first.n_features
+        if not isinstance(theta, xr.DataArray):
+            values = np.atleast_1d(real_array("theta", theta))
+            theta = xr.DataArray(values, dims=[*(f"dim_{index}" for index in range(values.ndim - 1)), "feature"])
+        if theta.sizes.get("feature") != size:
+            raise ValueError(f"theta must have {size} features, on its last axis; its sizes are {dict(theta.sizes)}")
+        with np.errstate(all="ignore"):
+            result = function(theta.astype(float))
+        # xarray's reductions would skip NaN, and so hide a run that diverged.
+        return result.where(np.isfinite(result), np.inf).transpose(*theta.dims, ..., missing_dims="ignore")
+
+    def __repr__(self) -> str:
+        lines = [f"Solution for {type(self._algorithm).__name__} on {self._instances.first!r}"]
+        if self._sweep.dims:
+            lines.append(f"  axes: {', '.join(f'{name} ({len(labels)})' for name, labels in self._sweep.axes.items())}")
+        else:
+            lines.append(f"  theta: {np.array2string(self.theta.values, precision=6, suppress_small=True, threshold=16)}")
+            lines.append(f"  rmsve: {float(self.rmsve(self.theta)):.6g}   rmspbe: {float(self.rmspbe(self.theta)):.3g}")
+        extent = self.null.sizes["component"]
+        lines.append(f"  limit set: {f'dimension {extent}' if extent else 'one point'}")
+        accuracy = f"estimated; θ has standard errors up to {float(self.theta_se.max()):.2g}" if self.estimated else "exact"
+        return "\n".join([*lines, f"  mean field: {accuracy}"])
+
+
+_penalty = penalties.on_host(lambda regularizer, theta: regularizer(theta))
+
+
+def _error(field: Field, value: Callable[[Field], np.ndarray]) -> np.ndarray:
+    return fields.standard_error([value(each) for each in field.resamples]) if field.resamples else 0 * value(field)
+
+
+def _lined_up(array: xr.DataArray, theta: xr.DataArray) -> xr.DataArray:
+    """``array`` at the values that have already been selected from ``theta``."""
+    chosen = {dim: theta[dim].item() for dim in array.dims if dim in theta.coords and not theta[dim].ndim}
+    return array.sel(chosen) if chosen else array
+
+
+def _norm(array: xr.DataArray, dim: str) -> xr.DataArray:
+    return (array**2).sum(dim, skipna=False) ** 0.5
+
+
+def _affine_norm(matrix: xr.DataArray, theta: xr.DataArray) -> xr.DataArray:
+    matrix = _lined_up(matrix, theta)
+    linear = xr.dot(theta, matrix.isel(feature=slice(-1)), dim="feature", optimize=True)
+    return _norm(linear + matrix.isel(feature=-1), "component")
