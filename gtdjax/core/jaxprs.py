@@ -1,7 +1,7 @@
 """What a JAX function computes, read from its jaxpr."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,6 +15,13 @@ def equations(jaxpr: Any) -> Iterator[Any]:
         yield equation
         for inner in _nested(tuple(equation.params.values())):
             yield from equations(inner)
+
+
+def inputs_read(function: Callable[..., Any], tree: Any) -> list[bool]:
+    """For each leaf of ``tree``, whether ``function(tree)`` reads it."""
+    jaxpr = jax.make_jaxpr(function)(tree).jaxpr
+    read = {id(atom) for equation in jaxpr.eqns for atom in equation.invars} | set(map(id, jaxpr.outvars))
+    return [id(variable) in read for variable in jaxpr.invars]
 
 
 def digest(jaxpr: Any) -> str:

@@ -38,7 +38,7 @@ class Part:
 
     def __repr__(self) -> str:
         shown = []
-        for field in sorted(_fields(self), key=lambda field: bool(field.kw_only)):
+        for field in _fields(type(self)):
             value = getattr(self, field.name)
             is_default = value is field.default or (isinstance(value, float | str) and value == field.default)
             if field.repr and not is_default:
@@ -55,13 +55,15 @@ def describe(value: Any) -> str:
     return repr(value)
 
 
-def _fields(part: Any) -> tuple[dataclasses.Field, ...]:
-    return dataclasses.fields(part)
+@functools.cache
+def _fields(kind: Any) -> tuple[dataclasses.Field, ...]:
+    """In the order of the constructor's arguments, which is also the order of a result's axes."""
+    return tuple(sorted(dataclasses.fields(kind), key=lambda field: bool(field.kw_only)))
 
 
 def _flatten(part: Part) -> tuple[list[tuple[Any, Any]], tuple[tuple[str, Any], ...]]:
     children, structure = [], []
-    for field in _fields(part):
+    for field in _fields(type(part)):
         value = getattr(part, field.name)
         if field.metadata.get("static"):
             structure.append((field.name, value))

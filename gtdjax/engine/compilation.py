@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from gtdjax.engine import cpu, kernel
-from gtdjax.engine.kernel import Call, Plan, Readings, Run
+from gtdjax.engine.kernel import Call, Plan
 from gtdjax.engine.operands import Structure
+from gtdjax.engine.tile import Readings, Run, Tile, zeros
 
 SNAPSHOT_BYTES = 2**19
 """The states kept for one round of reading stay in a second-level cache."""
@@ -57,17 +58,20 @@ def program(signature: Signature) -> Program:
     """Trace the shapes of a tile, and from them decide how much one call does."""
 
     def shapes(world: Any, constant: Any, varying: Any) -> tuple[Run, Readings, Readings]:
-        world = signature.world_tree.unflatten(world)
         operands = signature.structure.merger(constant, [leaf[None] for leaf in varying])(0)
-        run = kernel.zeros(kernel.Tile(signature.plan, world, operands, np.zeros(2, int)).shapes())
-        return run, *kernel.zeros(kernel.reading_shapes(signature.plan, world, operands, run))
+        plan, n = signature.plan, np.int64(0)
+        tile = Tile.of(plan.tiling, plan.dtype, signature.world_tree.unflatten(world), operands, np.zeros(2, int))
+        run = zeros(tile.shapes())
+        return run, tile.read_records(run, tile.is_finite(run), n), tile.read_finals(run, n)
 
     run, records, finals = jax.eval_shape(shapes, signature.world, signature.constant, signature.varying)
     plan = _sized(signature, size_in_bytes(run), size_in_bytes(records), size_in_bytes((finals, signature.varying)))
 
     def gtdjax_kernel(world: Any, constant: Any, batch: Any, runs: Run, call: Call) -> Any:
         operands_of = signature.structure.merger(constant, batch)
-        return kernel.run_tiles(plan, signature.world_tree.unflatten(world), operands_of, runs, call)
+        stops = plan.rounds * plan.slots
+        blank = zeros(records, lambda shape: (plan.capacity, *shape[:2], stops, *shape[2:])), zeros(stacked(finals))
+        return kernel.run_tiles(plan, signature.world_tree.unflatten(world), operands_of, (runs, *blank), call)
 
     def stacked(tree: Any) -> Any:
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((plan.capacity, *leaf.shape), leaf.dtype), tree)

@@ -14,12 +14,11 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from gtdjax.core import jaxprs
 
+# xla_cpu_copy_insertion_use_region_analysis is tempting, but makes JAX 0.10 read a loop's counter too late.
 OPTIONS = {
     # Library calls in a loop keep it from becoming one kernel.
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_cpu_prefer_vector_width": 512,
-    # Lets the iterates be updated in place.
-    "xla_cpu_copy_insertion_use_region_analysis": True,
     # The pass splits a test over the lanes into several slow loops.
     "xla_disable_hlo_passes": "tree_reduction_rewriter",
 }
@@ -55,16 +54,13 @@ def compiler_options() -> dict[str, Any]:
 
 def barrier(tree: Any) -> Any:
     """Keep the compiler from fusing the computation of these arrays into their uses."""
-    leaves, structure = jax.tree.flatten(tree)
-    # Flat arrays have one possible layout, and JAX 0.10 drops a barrier unless it is in a call that is not inlined.
-    flat = _opaque([leaf.ravel() for leaf in leaves]) if leaves else []
-    flat = set_xla_metadata(flat, inlineable="false")
-    return structure.unflatten(new.reshape(old.shape) for new, old in zip(flat, leaves, strict=True))
+    # JAX 0.10 drops a barrier unless it is in a call that is not inlined.
+    return set_xla_metadata(_opaque(tree), inlineable="false") if jax.tree.leaves(tree) else tree
 
 
 @jax.jit
-def _opaque(leaves: list[jax.Array]) -> list[jax.Array]:
-    return lax.optimization_barrier(leaves)
+def _opaque(tree: Any) -> Any:
+    return lax.optimization_barrier(tree)
 
 
 def one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,23 +69,22 @@ def one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
 
-        def steps(constants: list[Any], inputs: list[Any]) -> list[Any]:
-            first, *others = jax.core.eval_jaxpr(traced.jaxpr, constants, *inputs)
-            return [jnp.where(_never([*constants, *inputs]), jnp.zeros_like(first), first), *others]
+        def steps(constants: list[Any], inputs: list[Any]) -> tuple[list[Any], jax.Array]:
+            return jax.core.eval_jaxpr(traced.jaxpr, constants, *inputs), _touch([*constants, *inputs])
 
-        outputs = jax.jit(steps)(list(traced.consts), jax.tree.leaves(arguments))
+        # JAX 0.10 aborts on a kernel with an unused parameter. So an extra output reads them all, one barrier keeps
+        # that output alive, and another hides any constant that the compiler could move inside.
+        outputs = jax.jit(steps)(*barrier((list(traced.consts), jax.tree.leaves(arguments))))
         if all(map(_fusable, jaxprs.equations(traced))):
             outputs = set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false")
-        return jax.tree.structure(shapes).unflatten(outputs)
+        return jax.tree.structure(shapes).unflatten(barrier(outputs)[0])
 
     return call
 
 
-def _never(arrays: list[Any]) -> jax.Array:
-    """False, computed from every array: JAX 0.10 aborts on a kernel with a parameter that it finds to be unused."""
+def _touch(arrays: list[Any]) -> Any:
     numeric = (array for array in arrays if jnp.size(array) and not jnp.issubdtype(array.dtype, jax.dtypes.extended))
-    total = sum(lax.reshape(lax.slice(a, [0] * a.ndim, [1] * a.ndim), ()).astype(jnp.float32) for a in numeric)
-    return (total < 0) & (total > 1)
+    return sum(lax.reshape(lax.slice(a, [0] * a.ndim, [1] * a.ndim), ()).astype(jnp.float32) for a in numeric)
 
 
 def _fusable(equation: Any) -> bool:

@@ -1,6 +1,7 @@
-"""The traced program: advance tiles of runs from one stop to the next, and read the probes at each."""
+"""The loops: advance tiles of runs from one stop to the next, and read the probes at each."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gtdjax.core import jaxprs
 from gtdjax.engine import cpu
 from gtdjax.engine.job import Operands
-from gtdjax.engine.probes import Probe
 from gtdjax.engine.randomness import BLOCK
+from gtdjax.engine.tile import Readings, Run, Tile, conform, row, zeros
 from gtdjax.engine.tiling import Tiling
 from gtdjax.engine.worlds import World
 from gtdjax.rules import hints
@@ -35,16 +37,8 @@ class Plan:
     capacity: int = 1
 
 
-class Run(NamedTuple):
-    """All that the runs of a tile carry from step to step."""
-
-    position: Any
-    state: Any
-    totals: dict[str, Any]
-
-
 class Call(NamedTuple):
-    """The first ``tiles`` tiles go from step ``start`` through the first ``rounds`` rows of ``stops``."""
+    """The first ``tiles`` tiles go through the first ``rounds`` rows of ``stops``, from step ``start`` (−1 if new)."""
 
     tiles: Any
     start: Any
@@ -53,158 +47,99 @@ class Call(NamedTuple):
     window: Any
 
 
-class Readings(NamedTuple):
-    """Values with axes (setting, seed, …), in which ``inf`` stands for all that is not finite."""
-
-    values: dict[str, Array]
-    finite: Array
-
-
-class Tile:
-    """The runs of one tile. Each operand comes with the axes (seed, setting, …), of length 1 where it is shared."""
-
-    def __init__(self, plan: Plan, world: World, operands: Operands, window: Array) -> None:
-        self.plan, self.world, self.window = plan, world, window
-        self._lane_axes = (-1, -2) if plan.tiling.innermost == "seeds" else (-2, -1)
-        self.operands = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, (0, 1), self._lane_axes), operands)
-        self.probes = {**self.operands.records, **self.operands.finals}
-
-    def start(self) -> Run:
-        position, state = self.world.start(self.operands.algorithm, self.operands.seed, self.operands.instance)
-        return Run(position, state, {name: probe.start(state) for name, probe in self.probes.items()})
-
-    def draw(self, block: Any) -> Any:
-        return self.world.draw(self.operands.algorithm, self.operands.seed, block)
-
-    def step(self, run: Run, draws: Any, n: Array) -> Run:
-        draw = jax.tree.map(lambda block: _row(block, n % BLOCK), draws)
-        totals = self._fold(run, n)
-        return Run(*self.world.step(self.operands.algorithm, run.position, run.state, draw), totals)
-
-    def shapes(self) -> Run:
-        """The shapes that a run settles into: what all lanes share stays narrow, and the rest widens."""
-        shapes, wider = None, jax.eval_shape(self.start)
-        while shapes != wider:
-            shapes = wider
-            stepped = jax.eval_shape(lambda run: self.step(run, self.draw(0), jnp.int64(0)), shapes)
-            wider = jax.tree.map(_wider, shapes, stepped)
-        return wider
-
-    def advance(self, run: Run, n: Array, stops: Array) -> tuple[Run, tuple[Any, Any]]:
-        """Go from step ``n`` through ``stops``, and keep the state and the records' totals at each."""
-
-        def within_block(loop: tuple[Run, Array, Any, Array], stop: Array) -> tuple[Run, Array, Any, Array]:
-            run, n, draws, drawn = loop
-            block = n // BLOCK
-            draws = hints.only_if(block != drawn, lambda _: self.draw(block), draws)
-            run, n = self._steps(run, draws, n, jnp.minimum(stop, (block + 1) * BLOCK))
-            return run, n, draws, block
-
-        def to_stop(loop: Any, stop: Array) -> tuple[Any, tuple[Any, Any]]:
-            loop = lax.while_loop(lambda loop: loop[1] < stop, lambda loop: within_block(loop, stop), loop)
-            return loop, (loop[0].state, {name: loop[0].totals[name] for name in self.operands.records})
-
-        with hints.followed(cpu.barrier if self.plan.stride is None else None):
-            draws = zeros(jax.eval_shape(self.draw, 0))
-            loop, kept = lax.scan(to_stop, (run, n, draws, jnp.int64(-1)), stops)
-        return loop[0], kept
-
-    def _steps(self, run: Run, draws: Any, n: Array, stop: Array) -> tuple[Run, Array]:
-        def step(n: Array, run: Run) -> Run:
-            return conform(self.step(run, draws, n), run)
-
-        def masked_step(run: Run, n: Array) -> tuple[Run, None]:
-            return jax.tree.map(lambda new, old: jnp.where(n < stop, new, old), step(n, run), run), None
-
-        if self.plan.stride is None:
-            return lax.fori_loop(n, stop, step, run), stop
-        # An accelerator must know a loop's length in advance, or it asks the host at every step.
-        run = lax.scan(masked_step, run, n + jnp.arange(self.plan.stride), unroll=min(UNROLL, self.plan.stride))[0]
-        return run, jnp.minimum(stop, n + self.plan.stride)
-
-    def _fold(self, run: Run, n: Array) -> dict[str, Any]:
-        totals, (first, last) = dict(run.totals), self.window
-        for span, inside in (("window", (first <= n) & (n < last)), ("onward", first <= n)):
-            if chosen := {name: totals[name] for name, probe in self.probes.items() if probe.span == span}:
-
-                def fold(totals: dict[str, Any], inside: Array = inside) -> dict[str, Any]:
-                    count = jnp.maximum(n - first + 1, 1)
-                    folded = {name: self.probes[name].fold(total, run.state, count) for name, total in totals.items()}
-                    masked = jax.tree.map(lambda new, old: jnp.where(inside, new, old), folded, totals)
-                    return folded if hints.active() else masked
-
-                totals |= hints.only_if(inside, fold, chosen)
-        return totals
-
-    def read_records(self, state: Any, totals: dict[str, Any], n: Array) -> Readings:
-        return self._read(self.operands.records, state, totals, jnp.maximum(n - self.window[0], 0))
-
-    def read_finals(self, run: Run, n: Array) -> Readings:
-        # A window may include the last iterate, which no step has folded.
-        return self._read(self.operands.finals, run.state, self._fold(run, n), self.window[1] - self.window[0])
-
-    def _read(self, probes: dict[str, Probe], state: Any, totals: dict[str, Any], count: Array) -> Readings:
-        def by_run(value: Array) -> Array:
-            value = jnp.moveaxis(value, self._lane_axes, (1, 0))
-            return jnp.broadcast_to(value, (self.plan.tiling.settings, self.plan.tiling.seeds, *value.shape[2:]))
-
-        values = {name: probe.read(state, totals[name], count).astype(self.plan.dtype) for name, probe in probes.items()}
-        finite = jnp.ones((1, 1), bool)
-        for value in (*values.values(), *self.operands.algorithm.iterates(state)):
-            finite &= jnp.all(jnp.isfinite(value), tuple(range(value.ndim - 2)))
-        cleaned = {name: by_run(jnp.where(jnp.isfinite(value), value, jnp.inf)) for name, value in values.items()}
-        return Readings(cleaned, by_run(finite))
-
-
 def run_tiles(
-    plan: Plan, world: World, operands_of: Callable[[Any], Operands], runs: Run, call: Call
+    plan: Plan, world: World, operands_of: Callable[[Any], Operands], outputs: tuple[Run, Readings, Readings], call: Call
 ) -> tuple[Run, Readings, Readings]:
-    """Advance ``runs``, which has one row for each tile. The records' axes are (tile, setting, seed, stop, …)."""
+    """Advance the runs and fill in the records and finals. Each has a row for each tile."""
 
     def one_tile(index: Array, outputs: Any) -> Any:
-        tile = Tile(plan, world, operands_of(index), call.window)
-        kept = jax.tree.map(lambda leaf: _row(leaf, index), outputs[0])
+        tile = Tile.of(plan.tiling, plan.dtype, world, operands_of(index), call.window)
+        kept = row(outputs[0], index)
         run = lax.cond(call.start < 0, lambda: conform(tile.start(), kept), lambda: kept)
-        advance = cpu.one_kernel(tile.advance) if plan.stride is None else tile.advance
+        wanted = jaxprs.inputs_read(lambda run: tile.read_records(run, jnp.ones((1, 1), bool), call.start), run)
+        advance: Any = functools.partial(_advance, tile, plan.stride, wanted)
+        advance = cpu.one_kernel(advance) if plan.stride is None else advance
+
+        def read(snapshot: list[Array], finite: Array, n: Array) -> Readings:
+            leaves, structure = jax.tree.flatten(kept)
+            taken = iter(snapshot)
+            run = structure.unflatten(next(taken) if want else leaf for leaf, want in zip(leaves, wanted, strict=True))
+            return tile.read_records(run, finite, n)
 
         def one_round(number: Array, loop: tuple[Run, Array, Readings]) -> tuple[Run, Array, Readings]:
             run, n, records = loop
-            stops = _row(call.stops, number)
+            stops = row(call.stops, number)
             run, snapshots = advance(run, n, stops)
-            readings = jax.vmap(tile.read_records, out_axes=2)(*snapshots, stops)
+            readings = jax.vmap(read, out_axes=2)(*snapshots, stops)
             return run, stops[-1], _put(records, readings, index, 0, 0, number * plan.slots)
 
         run, n, records = lax.fori_loop(0, call.rounds, one_round, (run, jnp.maximum(call.start, 0), outputs[1]))
         return _put(outputs[0], run, index), records, _put(outputs[2], tile.read_finals(run, n), index)
 
-    records, finals = reading_shapes(plan, world, operands_of(0), jax.tree.map(lambda leaf: leaf[0], runs))
-    stops = plan.rounds * plan.slots
-    records = zeros(records, lambda shape: (plan.capacity, *shape[:2], stops, *shape[2:]))
-    return lax.fori_loop(0, call.tiles, one_tile, (runs, records, zeros(finals, lambda shape: (plan.capacity, *shape))))
+    return lax.fori_loop(0, call.tiles, one_tile, outputs)
 
 
-def reading_shapes(plan: Plan, world: World, operands: Operands, run: Run) -> tuple[Readings, Readings]:
-    def read(world: World, operands: Operands, run: Run) -> tuple[Readings, Readings]:
-        tile, n = Tile(plan, world, operands, jnp.zeros(2, int)), jnp.int64(0)
-        return tile.read_records(run.state, run.totals, n), tile.read_finals(run, n)
+def _advance(tile: Tile, stride: int | None, wanted: list[bool], run: Run, n: Array, stops: Array) -> tuple[Run, Any]:
+    """Go from step ``n`` through ``stops``. At each, keep the ``wanted`` leaves and whether the iterates are finite."""
+    store, restore, step = _layout(tile)
 
-    return jax.eval_shape(read, world, operands, run)
+    def steps(run: Run, draws: Any, n: Array, stop: Array) -> tuple[Run, Array]:
+        def one_step(n: Array, run: Run) -> Run:
+            return step(run, row(draws, n & (BLOCK - 1)), n)
+
+        def masked_step(run: Run, n: Array) -> tuple[Run, None]:
+            return jax.tree.map(lambda new, old: jnp.where(n < stop, new, old), one_step(n, run), run), None
+
+        if stride is None:
+            return lax.fori_loop(n, stop, one_step, run), stop
+        # An accelerator must know a loop's length in advance, or it asks the host at every step.
+        return lax.scan(masked_step, run, n + jnp.arange(stride), unroll=min(UNROLL, stride))[0], jnp.minimum(stop, n + stride)
+
+    def within_block(stop: Array, loop: tuple[Run, Array, Any, Array]) -> tuple[Run, Array, Any, Array]:
+        run, n, draws, drawn = loop
+        block = lax.div(n, jnp.int64(BLOCK))
+        draws = hints.only_if(block != drawn, lambda _: tile.draw(block), draws)
+        return *steps(run, draws, n, jnp.minimum(stop, (block + 1) * BLOCK)), draws, block
+
+    def to_stop(loop: Any, stop: Array) -> tuple[Any, Any]:
+        loop = lax.while_loop(lambda loop: loop[1] < stop, functools.partial(within_block, stop), loop)
+        run = restore(loop[0])
+        return loop, ([leaf for leaf, want in zip(jax.tree.leaves(run), wanted, strict=True) if want], tile.is_finite(run))
+
+    with hints.followed(cpu.barrier if stride is None else None):
+        loop, snapshots = lax.scan(to_stop, (store(run), n, zeros(jax.eval_shape(tile.draw, 0)), jnp.int64(-1)), stops)
+    return restore(loop[0]), snapshots
 
 
-def zeros(shapes: Any, reshape: Callable[[tuple[int, ...]], tuple[int, ...]] = tuple) -> Any:
-    return jax.tree.map(lambda leaf: jnp.zeros(reshape(leaf.shape), leaf.dtype), shapes)
+def _layout(tile: Tile) -> tuple[Callable[[Any], Any], Callable[[Any], Any], Callable[[Run, Any, Array], Run]]:
+    """How the loop stores a run and gives it back, and its step on the stored form."""
+
+    def step(run: Run, draw: Any, operands: Operands, n: Array) -> Run:
+        return conform(dataclasses.replace(tile, operands=operands).step(run, draw, n), run)
+
+    if tile.tiling.innermost != "features":
+        return (lambda run: run), (lambda run: run), lambda run, draw, n: step(run, draw, tile.operands, n)
+
+    def store(tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, (-2, -1), (0, 1)), tree)
+
+    def restore(tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, (0, 1), (-2, -1)), tree)
+
+    operands = store(tile.operands)
+    return store, restore, lambda run, draw, n: _mapped(_mapped(functools.partial(step, n=n)))(run, store(draw), operands)
 
 
-def conform(tree: Any, like: Any) -> Any:
-    return jax.tree.map(lambda leaf, wide: jnp.broadcast_to(leaf, wide.shape).astype(wide.dtype), tree, like)
+def _mapped(step: Callable[..., Run]) -> Callable[..., Run]:
+    """``step`` over the first axis of its arguments. An axis of length 1 is shared, and stays so."""
 
+    def over_lanes(*arguments: Any) -> Run:
+        axes = jax.tree.map(lambda leaf: 0 if len(leaf) > 1 else None, arguments)
+        squeezed = jax.tree.map(lambda leaf: leaf if len(leaf) > 1 else leaf[0], arguments)
+        run = jax.vmap(step, axes, axes[0])(*squeezed) if jax.tree.leaves(axes) else step(*squeezed)
+        return jax.tree.map(lambda new, old: new.reshape(old.shape), run, arguments[0])
 
-def _wider(old: Any, new: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(jnp.broadcast_shapes(old.shape, new.shape), old.dtype)
-
-
-def _row(array: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+    return over_lanes
 
 
 def _put(buffers: Any, values: Any, *corner: Any) -> Any:

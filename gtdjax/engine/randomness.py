@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gtdjax.rules import hints
+
+GENERATOR = "philox4x32"
 BLOCK = 128
 """Steps drawn at a time. Changing it would change every trajectory."""
 
@@ -22,11 +25,12 @@ class Stream(enum.IntEnum):
 
 
 def _draw(seeds: Array, stream: Stream, block: Any, sample: Callable[[Array], Array]) -> Array:
-    def one_seed(seed: Array) -> Array:
-        key = jax.random.key(seed, impl="philox4x32")
-        return sample(jax.random.fold_in(jax.random.fold_in(key, int(stream)), block))
+    def key_of(seed: Array) -> Array:
+        key = jax.random.key(seed, impl=GENERATOR)
+        return jax.random.key_data(jax.random.fold_in(jax.random.fold_in(key, int(stream)), block))
 
-    draws = jax.vmap(one_seed, out_axes=-1)(seeds.ravel())
+    keys = hints.once(jax.vmap(key_of, out_axes=-1)(seeds.ravel()))
+    draws = jax.vmap(lambda key: sample(jax.random.wrap_key_data(key, impl=GENERATOR)), -1, -1)(keys)
     return draws.reshape(draws.shape[:-1] + seeds.shape)
 
 

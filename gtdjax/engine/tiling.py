@@ -32,6 +32,11 @@ class Tiling:
     def runs(self) -> int:
         return self.seeds * self.settings
 
+    @property
+    def lane_axes(self) -> tuple[int, int]:
+        """Where seeds and settings stand among the axes of a tile's arrays."""
+        return (-1, -2) if self.innermost == "seeds" else (-2, -1)
+
     def setting_tiles(self, job: Job) -> list[np.ndarray]:
         """The settings of each tile, as flat indices into the sweep."""
         first = job.group_dims if self.grouped else ()

@@ -49,7 +49,7 @@ def sample(problem: Any, steps: int, seed: int) -> Trajectory:
             edges[at : at + length], rewards[at : at + length] = (np.ravel(a)[: steps - at] for a in (taken, paid))
     table = instance.edges
     states = np.concatenate([[int(first)], table.next_state[edges]])
-    return Trajectory(states, table.action[edges] if instance.has_actions else None, rewards, table.discount[edges])
+    return Trajectory(states, table.action[edges] if instance.n_actions else None, rewards, table.discount[edges])
 
 
 @jax.jit
@@ -80,7 +80,7 @@ def given_walk(problem: Problem, states: Any, actions: Any, rewards: Any, discou
             if given[name].shape != (steps,):
                 raise ValueError(f"{name} has shape {given[name].shape}, but {len(path)} states make {steps} steps")
             in_range(name, given[name], -np.inf, np.inf, "()")
-    if "actions" in given and not problem.has_actions:
+    if "actions" in given and not problem.n_actions:
         raise ValueError("actions was given, but the problem is a pair of chains and has none")
     edges = _find_edges(problem, path.astype(np.int64), given)
     # A power of two of blocks lets trajectories of similar length share compiled code.

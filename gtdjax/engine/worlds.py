@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from gtdjax.core.parts import Part
 from gtdjax.engine import randomness
-from gtdjax.engine.alias import AliasTable, gather
+from gtdjax.engine.alias import AliasTable, gather, gather_rows
 from gtdjax.problems.problem import Problem
 from gtdjax.rules import hints
 from gtdjax.rules.transition import Transition
@@ -64,7 +64,7 @@ class Walk(World):
         raise TypeError(f"{type(self).__name__} must define next_edge")
 
     def _position(self, row: Array) -> Position:
-        return Position(row, hints.once(jnp.moveaxis(gather(self.features, row), -1, 0)))
+        return Position(row, hints.once(gather_rows(self.features, row)))
 
     def start(self, algorithm: Any, seeds: Array, instance: Array) -> tuple[Position, Any]:
         edge = self.first_edge(seeds, instance)

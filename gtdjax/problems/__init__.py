@@ -4,6 +4,7 @@ from gtdjax.problems import features
 from gtdjax.problems.classic import baird, boyan, collision, four_loops, kolter, random_walk, theta_two_theta, two_state
 from gtdjax.problems.garnets import garnet
 from gtdjax.problems.problem import Problem
+from gtdjax.problems.rooms_task import rooms
 
 __all__ = [
     "Problem",
@@ -15,6 +16,7 @@ __all__ = [
     "garnet",
     "kolter",
     "random_walk",
+    "rooms",
     "theta_two_theta",
     "two_state",
 ]

@@ -1,5 +1,6 @@
 """The table of edges to which every problem reduces."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,13 @@ class Edges(NamedTuple):
     def take(self, index: np.ndarray) -> "Edges":
         return Edges(*(column[index] for column in self))
 
+    def with_loops(self, states: np.ndarray) -> "Edges":
+        """Give states that have no edge, and are never visited, a loop that makes their value 0."""
+        one, zero = np.ones(len(states)), np.zeros(len(states))
+        loops = Edges(states, np.zeros_like(states), states, one, one, one, zero, zero, zero)
+        joined = Edges(*map(np.concatenate, zip(self, loops, strict=True)))
+        return joined.take(np.argsort(joined.state, kind="stable"))
+
     def matrix(self, weights: np.ndarray) -> Matrix:
         """The (S, S) matrix that sums ``weights`` over the edges from each state to each next state."""
         size = int(self.state[-1]) + 1
@@ -54,7 +62,7 @@ def chain_edges(target: Any, behavior: Any, rewards: Any, discount: Any, reward_
     mu = mu.stochastic()
     pi = Table.read("target", target).shaped(mu.shape).stochastic()
     _check_coverage(pi, mu, "moves from state {} to state {}")
-    _check_size(len(mu.values))
+    check_size(len(mu.values))
     state, next_state = mu.index
     shapes = ((), mu.shape[:1], mu.shape)
     return Edges(
@@ -68,18 +76,25 @@ def chain_edges(target: Any, behavior: Any, rewards: Any, discount: Any, reward_
     )
 
 
+def policies(target: Any, behavior: Any, shape: tuple[int, ...], terminal: np.ndarray | None = None) -> tuple[Table, Table]:
+    """π and μ. Their rows for terminal states may be empty."""
+    needed = True if terminal is None else ~terminal
+    mu = Table.read("behavior", behavior).shaped(shape).stochastic(needed)
+    pi = Table.read("target", target).shaped(shape).stochastic(needed)
+    _check_coverage(pi, mu, "in state {} takes action {}", ignored=terminal)
+    return pi, mu
+
+
 def mdp_edges(
     dynamics: Table, target: Any, behavior: Any, rewards: Any, discount: Any, reward_std: Any, terminal: np.ndarray
 ) -> Edges:
     """The edges that leave the states that are not terminal."""
     policy_shape = dynamics.shape[:2]
-    mu = Table.read("behavior", behavior).shaped(policy_shape).stochastic(~terminal)
-    pi = Table.read("target", target).shaped(policy_shape).stochastic(~terminal)
-    _check_coverage(pi, mu, "in state {} takes action {}", ignored=terminal)
+    pi, mu = policies(target, behavior, policy_shape, terminal)
     taken = (mu.dense() > 0) & ~terminal[:, None]
     dynamics = dynamics.stochastic(taken)
     used = taken[dynamics.index[:2]]
-    _check_size(int(used.sum()))
+    check_size(int(used.sum()))
     state, action, next_state = (index[used] for index in dynamics.index)
     shapes = ((), policy_shape[:1], policy_shape, dynamics.shape)
     return Edges(
@@ -93,32 +108,25 @@ def mdp_edges(
     )
 
 
-def with_restarts(edges: Edges, terminal: np.ndarray, start: np.ndarray) -> Edges:
-    """Redirect each edge that enters a terminal state to the start states, with discount 0."""
-    if start[terminal].any():
-        raise ValueError(f"start includes the terminal state {np.argmax(terminal & (start > 0))}")
+def restarted(edges: Edges, ends: np.ndarray, start: np.ndarray) -> Edges:
+    """Redirect each edge that ``ends`` an episode to the start states, with discount 0."""
     first_states = np.flatnonzero(start)
-    ends = terminal[edges.next_state]
     copies = np.where(ends, len(first_states), 1)
-    _check_size(int(copies.sum()))
+    check_size(int(copies.sum()))
     edges, ends = edges.take(np.repeat(np.arange(len(ends)), copies)), np.repeat(ends, copies)
     edges.next_state[ends] = np.resize(first_states, ends.sum())
     edges.probability[ends] *= start[edges.next_state[ends]]
     edges.discount[ends] = 0.0
-    # Terminal states are never visited. A loop that pays nothing gives them the value 0.
-    states = np.flatnonzero(terminal)
-    one, zero = np.ones(len(states)), np.zeros(len(states))
-    loops = Edges(states, np.zeros_like(states), states, one, one, one, zero, zero, zero)
-    joined = Edges(*map(np.concatenate, zip(edges, loops, strict=True)))
-    return joined.take(np.argsort(joined.state, kind="stable"))
+    return edges
 
 
 def _payoffs(
     rewards: Any, reward_std: Any, discount: Any, shapes: tuple[tuple[int, ...], ...], index: tuple[np.ndarray, ...]
 ) -> dict[str, np.ndarray]:
     def read(name: str, array: Any) -> Table:
-        stacked = scipy.sparse.issparse(array) and array.shape == (np.prod(shapes[-1][:-1]), shapes[-1][-1])
-        return Table.read(name, array.reshape(shapes[-1]) if stacked and array.shape not in shapes else array)
+        table = Table.read(name, array)
+        stacked = scipy.sparse.issparse(array) and table.shape == (np.prod(shapes[-1][:-1]), shapes[-1][-1])
+        return dataclasses.replace(table, shape=shapes[-1]) if stacked else table
 
     gamma = read("discount", discount).shaped(*shapes[:2], shapes[-1]).within(0, 1)
     return {
@@ -141,6 +149,6 @@ def _check_coverage(pi: Table, mu: Table, wording: str, ignored: np.ndarray | No
         )
 
 
-def _check_size(count: int) -> None:
+def check_size(count: int) -> None:
     if count > MAX_ENTRIES:
         raise ValueError(f"the problem has {count:,} possible transitions; the limit is {MAX_ENTRIES:,}")

@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.sparse
 from scipy.sparse import csgraph
-from scipy.sparse.linalg import gmres, splu
+from scipy.sparse.linalg import eigs, gmres, splu
 
 Matrix = scipy.sparse.csr_array
 
@@ -48,6 +48,14 @@ def solve(matrix: Matrix, right: np.ndarray) -> np.ndarray:
             return splu(system.tocsc()).solve(right)
         columns.append(solution)
     return np.stack(columns, 1).reshape(right.shape)
+
+
+def spectral_radius(matrix: Matrix) -> float:
+    """Of a matrix with no negative entry."""
+    size = matrix.shape[0]
+    if size <= ELIMINATION_STATES or not matrix.count_nonzero():
+        return float(np.abs(np.linalg.eigvals(matrix.toarray())).max()) if matrix.count_nonzero() else 0.0
+    return float(eigs(matrix, 1, which="LR", v0=np.ones(size), ncv=60, tol=1e-11, maxiter=100 * size)[0][0].real)
 
 
 def stationary(matrix: Matrix) -> np.ndarray:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gtdjax.core.checks import vector
-from gtdjax.problems import markov
-from gtdjax.problems.edges import Edges, chain_edges, mdp_edges, with_restarts
+from gtdjax.core.checks import plain_number, vector
+from gtdjax.problems import conversions, markov
+from gtdjax.problems.edges import Edges, chain_edges, mdp_edges, restarted
 from gtdjax.problems.tables import Table, read_features, read_start, read_terminal, read_transitions
 
 MAX_FEATURES = 10_000
@@ -27,6 +27,7 @@ class Problem:
     interest: np.ndarray
     theta0: np.ndarray | None = None
     name: str = "Problem"
+    n_actions: int | None = None
 
     @classmethod
     def from_chains(
@@ -98,17 +99,52 @@ class Problem:
         if ends.any():
             if first is None:
                 raise ValueError("start is required with terminal states: it says where each episode begins")
-            edges = with_restarts(edges, ends, first)
-        return cls._from_edges(edges, features, first, interest, theta0, name)
+            if first[ends].any():
+                raise ValueError(f"start includes the terminal state {np.argmax(ends & (first > 0))}")
+            edges = restarted(edges, ends[edges.next_state], first).with_loops(np.flatnonzero(ends))
+        return cls._from_edges(edges, features, first, interest, theta0, name, dynamics.shape[1])
+
+    @classmethod
+    def from_gymnasium(
+        cls, env: Any, *, target: Any, discount: float, behavior: Any = None, features: Any = None, interest: Any = None
+    ) -> "Problem":
+        """An environment that publishes its transition table, such as FrozenLake, CliffWalking or Taxi, or its id.
+
+        An episode ends where the table says that it terminates; time limits are ignored. By default the behaviour
+        is uniform and the features are tabular.
+        """
+        table, distribution, name = conversions.gymnasium_table(env)
+        start, gamma = read_start(distribution, len(table)), plain_number("discount", discount, 0, 1, "[]")
+        assert start is not None
+        edges = conversions.gymnasium_edges(table, target, behavior, gamma, start)
+        phi = np.eye(len(table)) if features is None else features
+        return cls._from_edges(edges, phi, start, interest, None, name, len(table[0]))
+
+    def action_values(self, features: Any = None) -> "Problem":
+        """The problem of evaluating q_π, whose state s·A + a is the pair (s, a).
+
+        ``features`` is (S·A, d) or (S, A, d). By default the state's features stand in the action's block.
+        A pair that the behaviour never takes is never visited, and its value is not worked out.
+        """
+        if (actions := self.n_actions) is None:
+            raise ValueError("action_values needs a problem with actions; build it with from_mdp")
+        edges, mu = conversions.action_value_edges(self.edges, actions)
+        if features is None:
+            features = np.einsum("ab,sd->sabd", np.eye(actions), self.features).reshape(mu.size, -1)
+        elif np.ndim(features) == 3 and np.shape(features)[:2] == mu.shape:
+            features = np.reshape(features, (mu.size, -1))
+        start = ((self.xi if self.start is None else self.start)[:, None] * mu).ravel()
+        interest = np.repeat(self.interest, actions)
+        return self._from_edges(edges, features, start, interest, None, f"action values of {self.name}", actions)
 
     @classmethod
     def _from_edges(
-        cls, edges: Edges, features: Any, start: np.ndarray | None, interest: Any, theta0: Any, name: str
+        cls, edges: Edges, features: Any, start: Any, interest: Any, theta0: Any, name: str, actions: int | None = None
     ) -> "Problem":
         size = int(edges.state[-1]) + 1
         weights = Table.read("interest", np.ones(size) if interest is None else interest).shaped((size,)).within(0)
         first_theta = None if theta0 is None else np.asarray(vector("theta0", theta0, "feature"))
-        return cls(edges, read_features(features, size), start, weights.dense(), first_theta, str(name))
+        return cls(edges, read_features(features, size), start, weights.dense(), first_theta, str(name), actions)
 
     def __post_init__(self) -> None:
         if self.n_features > MAX_FEATURES:
@@ -145,10 +181,6 @@ class Problem:
     @property
     def n_features(self) -> int:
         return self.features.shape[1]
-
-    @property
-    def has_actions(self) -> bool:
-        return bool(self.edges.action[0] >= 0)
 
     @functools.cached_property
     def behavior_matrix(self) -> markov.Matrix:
@@ -205,7 +237,7 @@ class Problem:
         low, high = edges.discount.min(), edges.discount.max()
         facts = [
             f"{self.n_states} states" + (f" ({unvisited} never visited)" if unvisited else ""),
-            *([f"{edges.action.max() + 1} actions"] if self.has_actions else []),
+            *([f"{self.n_actions} actions"] if self.n_actions else []),
             f"{self.n_features} features",
             f"γ = {low:g}" if low == high else f"γ from {low:g} to {high:g}",
             "on-policy" if np.allclose(edges.rho, 1) else f"ρ up to {edges.rho.max():.4g}",

@@ -43,6 +43,11 @@ class Rule(Part):
         """λₙ₊₁, given the trace eₙ and the memory yₙ₊₁."""
         raise TypeError(f"{type(self).__name__} must define __call__(transition, trace, memory)")
 
+    @property
+    def trace_bound(self) -> Any:
+        """For a rule that reads the trace, a known bound on ‖γρλe‖ (Condition 2.3)."""
+        return None
+
     def init(self, state: Array) -> Any:
         """The memory y₀ in the first state."""
         return None
@@ -114,6 +119,10 @@ class Scaled(Rule):
     def __call__(self, transition: Transition, trace: Array, memory: Any) -> Any:
         return self.lam * shrinkage(transition.discount * transition.rho * norm(trace), self.bound)
 
+    @property
+    def trace_bound(self) -> Any:
+        return self.bound
+
 
 def _truncation(rho: Array, bound: Any) -> Array:
     return jnp.where(rho > 0, shrinkage(rho, bound), 0)
@@ -149,6 +158,10 @@ class TruncatedRetrace(Rule):
     def __call__(self, transition: Transition, trace: Array, memory: Any) -> Any:
         carried = transition.discount * jnp.minimum(self.rho_bound, transition.rho) * norm(trace)
         return self.lam * _truncation(transition.rho, self.rho_bound) * shrinkage(carried, self.bound)
+
+    @property
+    def trace_bound(self) -> Any:
+        return self.bound
 
 
 class TreeBackup(Rule):

@@ -117,12 +117,18 @@ class LinearAlgorithm(Evaluator):
 
     def move(self, state: State, z: Sample, at: State) -> State:
         """Step from ``state`` along the directions at the iterates of ``at``."""
-        directions = [self.theta_direction(z, at), self.x_direction(z, at)]
-        if self.regularizer is not None:
-            directions[0] = [*directions[0], (-1.0, self.regularizer.gradient(at.theta))]  # (4.1)
+        directions = [[*self.theta_direction(z, at), *self.penalty(at.theta)], self.x_direction(z, at)]
         rates = self.stepsizes(state.count, state.theta.dtype)
+        return self.apply(state, directions, (rates["alpha"], rates.get("beta")))
+
+    def penalty(self, theta: Array, weight: Any = 1.0) -> Direction:
+        """−∇p(θ), the term that (4.1) adds."""
+        return [] if self.regularizer is None else [(-weight, self.regularizer.gradient(theta))]
+
+    def apply(self, state: State, directions: list[Direction], rates: tuple[Any, Any]) -> State:
+        """Move θ (or θ*) and x along their directions at their rates, and apply the constraints."""
         vectors = (state.theta if self.mirror is None else state.dual, state.x)
-        (moved, x), optimizer_states = self._advance(vectors, (rates["alpha"], rates.get("beta")), directions, state)
+        (moved, x), optimizer_states = self._advance(vectors, rates, directions, state)
         if self.mirror is None:
             dual, (theta, projections) = None, onto_ball(moved, self.theta_radius, state.theta_projections)
         else:

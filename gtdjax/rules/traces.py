@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from gtdjax.core.checks import number
 from gtdjax.core.parts import Number, Part
 from gtdjax.rules import clips, hints, lambdas
 from gtdjax.rules.lanes import dot, lookup
@@ -50,6 +51,9 @@ class Emphasis(Part):
     """F = γρ₋F + i and M = λi + (1 − λ)F. ``decay`` replaces γ in F, except at the end of an episode."""
 
     decay: Number = None
+
+    def __post_init__(self) -> None:
+        self._set(decay=None if self.decay is None else number("decay", self.decay, 0, 1, "[]"))
 
     def discount(self, gamma: Any) -> Any:
         return gamma if self.decay is None else self.decay * (gamma > 0)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gtdjax.core.checks import in_range, real_array, require, whole
-from gtdjax.core.memory import require_memory
+from gtdjax.core.checks import in_range, real_array, whole
+from gtdjax.core.steps import read_at
 from gtdjax.engine.randomness import MAX_STEPS
 from gtdjax.engine.tiling import Tiling
 from gtdjax.problems.instances import read_seeds
@@ -62,7 +62,7 @@ class Request:
             steps=steps,
             seeds=read_seeds(seeds),
             record=records,
-            at=_read_at(at, steps)[: 0 if records == {} else None],
+            at=read_at(at, steps)[: 0 if records == {} else None],
             window=window,
             statistics=names if window else (),
             dtype=_read_dtype(dtype),
@@ -96,19 +96,6 @@ def _read_record(record: Any) -> dict[str, Any]:
             if records.setdefault(name, function) is not function:
                 raise ValueError(f"record names {name!r} twice")
     return records
-
-
-def _read_at(at: Any, steps: int) -> np.ndarray:
-    if np.ndim(at) == 0:
-        intervals = min(whole("at", at, 1), max(steps, 1))
-        require_memory(32 * intervals, f"recording at {intervals:,} steps", "lower at")
-        marks = np.arange(intervals + 1)
-        return (marks * (steps // intervals) + marks * (steps % intervals) // intervals)[: steps + 1]
-    marks = real_array("at", at)
-    if marks.ndim != 1 or not marks.size:
-        raise ValueError("at must be a number of intervals or a list of steps; use record=() to record nothing")
-    require("at", marks, (marks == marks.round()) & (marks >= 0) & (marks <= steps), f"whole steps from 0 to {steps:,}")
-    return np.unique(marks.astype(np.int64))
 
 
 def _read_window(window: Any, steps: int) -> tuple[int, int]:

@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array, lax
 
 from gtdjax.engine import cpu
-from gtdjax.engine.kernel import conform
 from gtdjax.engine.randomness import BLOCK
+from gtdjax.engine.tile import conform
 from gtdjax.engine.worlds import RandomWalk, random_walk
 from gtdjax.problems.problem import Problem
 from gtdjax.rules import hints
@@ -28,6 +28,8 @@ FIRST_SEED = 2**62
 """Far from the seeds of simulations, so that an estimate is independent of the runs that it measures."""
 
 MAX_BURN_IN = 100_000
+SUM_CHAINS = 2048
+SUM_BLOCKS = 32
 
 
 class _TracesOnly(NamedTuple):
@@ -47,12 +49,25 @@ def batch_means(problem: Problem, traces: Traces, outlook: np.ndarray, samples: 
     walk, burn_in = _stationary_walk(problem)
     blocks = max(math.ceil(samples / BATCHES / BLOCK), burn_in)
     with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
-        lanes = jax.tree.map(lambda leaf: np.asarray(leaf)[..., None], traces)
-        sums = _compiled()(walk, lanes, outlook, np.int64(burn_in), np.int64(blocks))
+        sums = _compiled(_sums)(walk, _as_lanes(traces), outlook, np.int64(burn_in), np.int64(blocks))
         means = tuple(np.asarray(total) / (blocks * BLOCK) for total in sums)
     if not all(np.isfinite(mean).all() for mean in means):
         raise ValueError("the traces are not finite: lam must stay in [0, 1], and trace_clip must return finite numbers")
     return means[0], means[1]
+
+
+def long_sums(problem: Problem, summing: Any) -> tuple[np.ndarray, int]:
+    """What an algorithm whose state ends in a sum adds to it on many independent chains, and over how many steps."""
+    walk, burn_in = _stationary_walk(problem)
+    blocks = SUM_BLOCKS * max(burn_in, 1)
+    with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        arguments = jax.device_put((walk, _as_lanes(summing), np.int64(burn_in), np.int64(blocks)))
+        sums = [_compiled(_long_sums)(*arguments, np.int64(first)) for first in range(0, SUM_CHAINS, BATCHES)]
+        return np.hstack(sums), blocks * BLOCK
+
+
+def _as_lanes(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[..., None], tree)
 
 
 @once_per_problem
@@ -67,8 +82,8 @@ def _stationary_walk(problem: Problem) -> tuple[RandomWalk, int]:
 
 
 @functools.cache
-def _compiled() -> Callable[..., Any]:
-    return jax.jit(_sums, compiler_options=cpu.compiler_options())
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(function, compiler_options=cpu.compiler_options())
 
 
 def _sums(walk: RandomWalk, traces: Traces, outlook: Array, burn_in: Array, blocks: Array) -> tuple[Array, Array]:
@@ -89,8 +104,29 @@ def _sums(walk: RandomWalk, traces: Traces, outlook: Array, burn_in: Array, bloc
         sums = jnp.einsum("tib,tbj->bij", added, outlook[rows]), jnp.einsum("tib,tjb->bij", cut, following)
         return carry, jax.tree.map(lambda total, new: total + (block >= burn_in) * new, loop[1], sums)
 
-    position, (first, _) = walk.start(algorithm, seeds, jnp.zeros(BATCHES, jnp.int32))
-    first = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (*leaf.shape[:-1], BATCHES)), first)
+    position, (first, _) = _start(walk, algorithm, seeds)
     size = len(position.features)
     zeros = jnp.zeros((BATCHES, size, outlook.shape[1])), jnp.zeros((BATCHES, size, size))
     return lax.fori_loop(0, burn_in + blocks, add_block, ((position, first), zeros))[1]
+
+
+def _start(walk: RandomWalk, algorithm: Any, seeds: Array) -> Any:
+    first = walk.start(algorithm, seeds, jnp.zeros(BATCHES, jnp.int32))
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (*leaf.shape[:-1], BATCHES)), first)
+
+
+def _long_sums(walk: RandomWalk, algorithm: Any, burn_in: Array, blocks: Array, first_chain: Array) -> Array:
+    seeds = FIRST_SEED + first_chain + jnp.arange(BATCHES)
+
+    def run_block(block: Array, carry: Any) -> Any:
+        position, (state, sums) = carry
+        carry = position, (state, jnp.where(block == burn_in, 0, sums))
+        draws = walk.draw(algorithm, seeds, block)
+        return lax.scan(lambda carry, draw: (conform(walk.step(algorithm, *carry, draw), carry), None), carry, draws)[0]
+
+    @cpu.one_kernel
+    def run(carry: Any) -> Any:
+        with hints.followed(cpu.barrier):
+            return lax.fori_loop(0, burn_in + blocks, run_block, carry)
+
+    return run(_start(walk, algorithm, seeds))[1][1]
