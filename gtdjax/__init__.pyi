@@ -4,12 +4,17 @@ from .core.sweeps import axis as axis
 from .engine.trajectories import Trajectory as Trajectory
 from .engine.trajectories import sample as sample
 from .problems import features as features
+from .problems.control import ControlProblem as ControlProblem
 from .problems.problem import Problem as Problem
 from .rules import clips as clips
 from .rules import lambdas as lambdas
 from .rules import mirrors as mirrors
+from .rules import policies as policies
 from .rules import regularizers as regularizers
 from .rules import stepsizes as stepsizes
+from .rules.actor_critic import ActorCritic as ActorCritic
+from .rules.actor_critic import Experience as Experience
+from .rules.actor_critic import OnlineActorCritic as OnlineActorCritic
 from .rules.baselines import ETD as ETD
 from .rules.baselines import GTD0 as GTD0
 from .rules.baselines import GTD2 as GTD2

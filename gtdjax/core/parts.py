@@ -65,7 +65,7 @@ def _flatten(part: Part) -> tuple[list[tuple[Any, Any]], tuple[tuple[str, Any], 
     children, structure = [], []
     for field in _fields(type(part)):
         value = getattr(part, field.name)
-        if field.metadata.get("static"):
+        if field.metadata.get("static") or isinstance(value, str):
             structure.append((field.name, value))
         else:
             children.append((jax.tree_util.GetAttrKey(field.name), value))
@@ -75,6 +75,7 @@ def _flatten(part: Part) -> tuple[list[tuple[Any, Any]], tuple[tuple[str, Any], 
 def _unflatten(cls: type[Part], structure: tuple[tuple[str, Any], ...], children: Any) -> Part:
     # JAX rebuilds pytrees around placeholders, so this must not validate.
     part = object.__new__(cls)
-    names = [field.name for field in _fields(cls) if not field.metadata.get("static")]
-    part._set(**dict(structure), **dict(zip(names, children, strict=True)))
+    fixed = dict(structure)
+    names = [field.name for field in _fields(cls) if field.name not in fixed]
+    part._set(**fixed, **dict(zip(names, children, strict=True)))
     return part

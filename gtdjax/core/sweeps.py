@@ -11,7 +11,7 @@ import xarray as xr
 
 from gtdjax.core.checks import real_array, require
 
-CORE_DIMS = ("state", "component", "feature", "feature2", "critic_feature")
+CORE_DIMS = ("state", "action", "next_state", "component", "feature", "feature2", "critic_feature")
 """Dimensions that belong to one run's value. Any other dimension of a hyperparameter is swept."""
 
 RESERVED_NAMES = (*CORE_DIMS, "seed", "step", "algorithm")

@@ -6,18 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-
-def gather(table: Array, index: Array) -> Array:
-    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def gather_rows(table: Array, index: Array) -> Array:
-    """table[index], with the row's own axis first."""
-    length = table.shape[1]
-    if index.size == 1:
-        return gather(table, index.ravel()[0]).reshape(length, *index.shape)
-    # Gathering whole rows would lay the lanes out apart from each other.
-    return gather(table.ravel(), index[None] * length + jnp.arange(length, dtype=index.dtype).reshape(-1, *[1] * index.ndim))
+from gtdjax.rules.lanes import gather
 
 
 class AliasTable(NamedTuple):

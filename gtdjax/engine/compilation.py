@@ -27,6 +27,7 @@ class Signature:
 
     plan: Plan
     stops: int
+    scratch: int
     world_tree: Any
     world: tuple[jax.ShapeDtypeStruct, ...]
     structure: Structure
@@ -65,7 +66,8 @@ def program(signature: Signature) -> Program:
         return run, tile.read_records(run, tile.is_finite(run), n), tile.read_finals(run, n)
 
     run, records, finals = jax.eval_shape(shapes, signature.world, signature.constant, signature.varying)
-    plan = _sized(signature, size_in_bytes(run), size_in_bytes(records), size_in_bytes((finals, signature.varying)))
+    state_bytes = size_in_bytes(run) + 8 * signature.scratch * signature.plan.tiling.runs
+    plan = _sized(signature, state_bytes, size_in_bytes(records), size_in_bytes((finals, signature.varying)))
 
     def gtdjax_kernel(world: Any, constant: Any, batch: Any, runs: Run, call: Call) -> Any:
         operands_of = signature.structure.merger(constant, batch)

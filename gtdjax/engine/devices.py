@@ -36,7 +36,7 @@ def plan(job: Job, devices: list[Any], tile: tiling.Tiling | None = None) -> Pla
 def accelerator_plan(job: Job, devices: int, memory: int, tile: tiling.Tiling | None = None) -> Plan:
     """Tiles as wide as a quarter of the memory allows, and strides that fit between records."""
     squares = job.operands.algorithm.matrices + sum(len(probe.dims) == 2 for probe in job.operands.finals.values())
-    numbers = job.width * (32 + 4 * squares * job.width) + 4 * BLOCK / job.sweep.size
+    numbers = job.width * (32 + 4 * squares * job.width) + job.scratch + 4 * BLOCK / job.sweep.size
     runs = int(np.clip(memory / 4 / (8 * numbers), 1, MAX_ACCELERATOR_RUNS))
     gap = np.median(np.diff(job.stops, prepend=0))
     stride = int(np.clip(2 ** np.floor(np.log2(max(gap / 4, 1))), 1, BLOCK))

@@ -47,6 +47,10 @@ class Job:
     def updates(self) -> int:
         return self.sweep.size * len(self.seeds) * self.steps
 
+    @property
+    def scratch(self) -> int:
+        return sum(probe.scratch for probe in self.operands.records.values())
+
     @functools.cached_property
     def group_dims(self) -> tuple[str, ...]:
         """The axes along which traces or measuring matrices differ. A tile is cheaper if it stays on one value."""

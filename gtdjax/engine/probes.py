@@ -16,6 +16,11 @@ class Probe(Part):
     dims: ClassVar[tuple[str, ...]] = ()
     span: ClassVar[Literal["window", "onward"] | None] = None
 
+    @property
+    def scratch(self) -> int:
+        """How many numbers reading one run needs beyond its state."""
+        return 0
+
     def start(self, state: Any) -> Any:
         """The total before any iterate."""
         return None

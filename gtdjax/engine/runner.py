@@ -55,7 +55,7 @@ class Runner:
         self._world = [operands.in_precision(table, job.dtype) for table in world]
         first = [leaf[0] for leaf in self._batch(np.zeros((1, 2), int))]
         shapes = map(compilation.shapes_of, (self._world, self._constant, first))
-        self.signature = compilation.Signature(plan, len(job.stops), world_tree, next(shapes), structure, *shapes)
+        self.signature = compilation.Signature(plan, len(job.stops), job.scratch, world_tree, next(shapes), structure, *shapes)
         with jax.enable_x64():
             self.program = compilation.program(self.signature)
         self._prepared: dict[Any, tuple[Any, ...]] = {}
@@ -71,7 +71,8 @@ class Runner:
         return ordered | {"diverged_at": ()}
 
     def dtype(self, name: str) -> np.dtype:
-        return np.dtype(np.int64) if name == "diverged_at" else self.job.dtype
+        readings = self.program.records.values | self.program.finals.values
+        return readings[name].dtype if name in readings else np.dtype(np.int64)
 
     def allocate(self, *runs: int) -> dict[str, np.ndarray]:
         return {name: np.zeros(runs + shape, self.dtype(name)) for name, shape in self.shapes().items()}

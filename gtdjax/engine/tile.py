@@ -102,9 +102,10 @@ class Tile:
             value = jnp.moveaxis(value, self.tiling.lane_axes, (1, 0))
             return jnp.broadcast_to(value, (self.tiling.settings, self.tiling.seeds, *value.shape[2:]))
 
-        values = {name: probe.read(run.state, run.totals[name], count).astype(self.dtype) for name, probe in probes.items()}
-        cleaned = {name: by_run(jnp.where(jnp.isfinite(value), value, jnp.inf)) for name, value in values.items()}
-        return Readings(cleaned, by_run(finite & _all_finite(values.values())))
+        values = {name: probe.read(run.state, run.totals[name], count) for name, probe in probes.items()}
+        floats = {name: value.astype(self.dtype) for name, value in values.items() if value.dtype.kind != "i"}
+        values |= {name: jnp.where(jnp.isfinite(value), value, jnp.inf) for name, value in floats.items()}
+        return Readings(jax.tree.map(by_run, values), by_run(finite & _all_finite(floats.values())))
 
 
 def _all_finite(arrays: Any) -> Array:

@@ -53,6 +53,8 @@ class Tiling:
         """A model of the time of one step of one tile on a CPU core: a cost for each seed and one for each run."""
         d = job.width
         sharing = 1.0 if self.grouped or not job.group_dims else 1.4
+        if not job.world.shares_trajectories:
+            return 60 + self.runs * (10 + 0.3 * d) * (1 + self.runs * d / 2**14) * (3 if self.runs == 1 else 1)
         if self.innermost == "seeds":
             return 20 + self.seeds * (2 + 0.5 * d + self.settings * sharing * (0.3 + 0.25 * d))
         if self.innermost == "features":
@@ -76,7 +78,8 @@ def _cpu_candidates(job: Job) -> Iterator[Tiling]:
             yield Tiling(1, max(fewest, _even_split(settings, most, vector)), "settings", grouped)
         for most in (2 * fewest, fewest):
             seeds = max(fewest, _even_split(len(job.seeds), most, vector))
-            yield Tiling(seeds, _even_split(settings, max(1, 2 * lanes // seeds)), "seeds", grouped)
+            for runs in (2 * lanes, lanes, seeds):
+                yield Tiling(seeds, _even_split(settings, max(1, runs // seeds)), "seeds", grouped)
 
 
 def for_cpu(job: Job, cores: int) -> Tiling:

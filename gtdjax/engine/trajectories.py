@@ -12,11 +12,11 @@ from jax import Array, lax
 from gtdjax.core.checks import in_range, real_array, require, whole
 from gtdjax.core.memory import require_memory
 from gtdjax.engine import cpu
-from gtdjax.engine.alias import gather
 from gtdjax.engine.randomness import BLOCK, MAX_STEPS
 from gtdjax.engine.worlds import GivenWalk, RandomWalk, edge_columns, random_walk
 from gtdjax.problems.instances import Instances
 from gtdjax.problems.problem import Problem
+from gtdjax.rules.lanes import gather
 
 BLOCKS_PER_CALL = 128
 

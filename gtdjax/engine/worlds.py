@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,14 +10,17 @@ from jax import Array, lax
 
 from gtdjax.core.parts import Part
 from gtdjax.engine import randomness
-from gtdjax.engine.alias import AliasTable, gather, gather_rows
+from gtdjax.engine.alias import AliasTable
 from gtdjax.problems.problem import Problem
 from gtdjax.rules import hints
+from gtdjax.rules.lanes import gather, lookup_row
 from gtdjax.rules.transition import Transition
 
 
 class World(Part):
     """Tables shared by all runs. ``instance`` is the index of a run's problem among those in the tables."""
+
+    shares_trajectories: ClassVar[bool] = True
 
     def start(self, algorithm: Any, seeds: Array, instance: Array) -> tuple[Any, Any]:
         """The first position and the algorithm's first state."""
@@ -64,7 +67,7 @@ class Walk(World):
         raise TypeError(f"{type(self).__name__} must define next_edge")
 
     def _position(self, row: Array) -> Position:
-        return Position(row, hints.once(gather_rows(self.features, row)))
+        return Position(row, hints.once(lookup_row(self.features, row)))
 
     def start(self, algorithm: Any, seeds: Array, instance: Array) -> tuple[Position, Any]:
         edge = self.first_edge(seeds, instance)

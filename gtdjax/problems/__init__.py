@@ -2,19 +2,23 @@
 
 from gtdjax.problems import features
 from gtdjax.problems.classic import baird, boyan, collision, four_loops, kolter, random_walk, theta_two_theta, two_state
+from gtdjax.problems.control import ControlProblem, control_garnet, maze
 from gtdjax.problems.garnets import garnet
 from gtdjax.problems.problem import Problem
 from gtdjax.problems.rooms_task import rooms
 
 __all__ = [
+    "ControlProblem",
     "Problem",
     "baird",
     "boyan",
     "collision",
+    "control_garnet",
     "features",
     "four_loops",
     "garnet",
     "kolter",
+    "maze",
     "random_walk",
     "rooms",
     "theta_two_theta",

@@ -56,11 +56,31 @@ def with_lanes(table: Any, ndim: int) -> Array:
     return table.reshape(table.shape + (1,) * (ndim - table.ndim))
 
 
+def gather(table: Array, index: Any) -> Array:
+    """table[index] for indices that are known to be in range."""
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def lookup(table: Any, index: Any) -> Array:
-    """table[index] in each lane."""
-    ndim = max(jnp.ndim(table), jnp.ndim(index) + 1)
-    index = with_lanes(jnp.asarray(index)[None], ndim)
-    return jnp.take_along_axis(with_lanes(table, ndim), index, 0, mode="clip")[0]
+    """table[index] in each lane, for a table (S, …lanes)."""
+    return lookup_row(jnp.asarray(table)[:, None], index)[0]
+
+
+def lookup_row(table: Any, index: Any) -> Array:
+    """table[index] in each lane, for a table (S, d, …lanes). The result is (d, …lanes)."""
+    ndim = max(jnp.ndim(table), jnp.ndim(index) + 2)
+    table, index = with_lanes(table, ndim), with_lanes(index, ndim - 2).astype(jnp.int32)
+    if index.size == 1:
+        return gather(table, index.ravel()[0])
+    # Gathering whole rows would lay the lanes out apart from each other.
+    within_row = jnp.arange(table[0].size, dtype=jnp.int32).reshape(table.shape[1:])
+    return gather(table.ravel(), index[None] * table[0].size + within_row)
+
+
+def one_hot(index: Any, length: int) -> Array:
+    """Whether each position along a new first axis is ``index``."""
+    index = jnp.asarray(index)
+    return with_lanes(jnp.arange(length, dtype=index.dtype), index.ndim + 1) == index[None]
 
 
 def per_run(function: Callable[..., Any], depth: int, *arguments: Any, shared: Any = False) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
@@ -53,7 +54,7 @@ class Catalogue:
         algorithm = select(self.algorithm, dict.fromkeys(Sweep.of(self.algorithm).dims, 0))
         with jax.enable_x64():
             world = self.world(Instances(self.instances.problems[:1]))
-            return jax.eval_shape(lambda w, a, seed: w.start(a, seed, 0)[1], world, algorithm, np.int64(0))
+            return jax.eval_shape(lambda w, a, seed: w.start(a, seed, jnp.int32(0))[1], world, algorithm, np.int64(0))
 
     def record_builders(self) -> Builders:
         theta = measures.Vector("theta")

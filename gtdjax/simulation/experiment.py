@@ -13,14 +13,16 @@ from gtdjax.core.memory import require_memory
 from gtdjax.core.sweeps import Sweep
 from gtdjax.engine.job import Job, Operands
 from gtdjax.engine.worlds import World
+from gtdjax.problems.control import ControlProblem
 from gtdjax.problems.instances import Instances
 from gtdjax.problems.problem import Problem
 from gtdjax.rules.algorithm import Algorithm
 from gtdjax.rules.stepsizes import Schedule
 from gtdjax.simulation.catalogue import Catalogue, EvaluationCatalogue
+from gtdjax.simulation.control import ControlCatalogue
 from gtdjax.simulation.request import Request
 
-CATALOGUES: dict[type, type[Catalogue]] = {Problem: EvaluationCatalogue}
+CATALOGUES: dict[type, type[Catalogue]] = {Problem: EvaluationCatalogue, ControlProblem: ControlCatalogue}
 
 MAX_SETTINGS = 100_000_000
 FLOAT32_SMALLEST_STEP = 2.0**-15

@@ -17,10 +17,13 @@ from gtdjax.core.steps import read_at
 from gtdjax.core.sweeps import Sweep, select
 from gtdjax.engine import cpu
 from gtdjax.engine.tile import conform
+from gtdjax.problems.control import ControlProblem
+from gtdjax.problems.instances import Instances
 from gtdjax.rules import hints
+from gtdjax.rules.actor_critic import Controller
 from gtdjax.rules.lanes import total
 from gtdjax.rules.linear import LinearAlgorithm, State
-from gtdjax.theory import odes, penalties
+from gtdjax.theory import control, odes, penalties
 from gtdjax.theory.limit_sets import Dynamics
 from gtdjax.theory.solution import Solution, bound_evaluator
 
@@ -45,6 +48,9 @@ def mean_path(
     """
     steps = whole("steps", steps)
     marks = read_at(at, steps)
+    if isinstance(algorithm, Controller):
+        one_of("kind for an actor-critic", kind or "ode", ["ode"])
+        return _control_path(Instances.of(problem, seeds, ControlProblem), algorithm, marks)
     instances, algorithm = bound_evaluator(problem, algorithm, seeds)
     if not isinstance(algorithm, LinearAlgorithm) or algorithm.optimizer is not None:
         raise ValueError("mean_path needs an algorithm that steps along its directions, so not LSTD or an optimizer")
@@ -60,6 +66,15 @@ def mean_path(
     theta, x = (sweep.stack(half, "step", "feature") for half in np.split(paths, 2, -1))
     measures = {name: getattr(solution.unbiased, name)(theta) for name in ("rmspbe", "rmsve", "objective", "distance")}
     return labelled({"theta": theta, "x": x} | measures, algorithm, sweep).assign_coords(step=marks)
+
+
+def _control_path(instances: Instances, algorithm: Controller, marks: np.ndarray) -> xr.Dataset:
+    bound = algorithm._bind(instances)
+    sweep = instances.sweep(bound)
+    paths = [control.mean_ode(instances.at(cell), select(bound, cell), marks) for cell in sweep.cells()]
+    dims = {"theta": ["feature"], "critic": ["critic_feature"]}
+    variables = {name: sweep.stack((path[name] for path in paths), "step", *dims.get(name, ())) for name in paths[0]}
+    return labelled(variables, algorithm, sweep).assign_coords(step=marks)
 
 
 def labelled(variables: dict[str, Any], algorithm: Any, sweep: Sweep) -> xr.Dataset:

@@ -1,0 +1,85 @@
+"""The records of the actor-critics. The exact ones solve Poisson's equation for each run's policy."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gtdjax.core.parts import static
+from gtdjax.engine.control_world import ControlWorld
+from gtdjax.engine.probes import Probe
+from gtdjax.engine.worlds import World
+from gtdjax.problems.instances import Instances
+from gtdjax.rules.lanes import per_run
+from gtdjax.simulation.catalogue import Builders, Catalogue
+from gtdjax.simulation.measures import Measure, Scalar
+
+
+class Critic(Scalar):
+    dims = ("critic_feature",)
+
+
+class Exact(Measure):
+    """``quantity`` is η(θ), ‖∇η(θ)‖, or the critic's error: that of h̃ − h̃(x*) from h, weighted by the occupancy."""
+
+    quantity: str = static()
+    algorithm: Any
+    transitions: Any
+    rewards: Any
+
+    @property
+    def scratch(self) -> int:
+        return 4 * len(self.rewards) ** 2
+
+    def __call__(self, state: Any) -> Array:
+        return per_run(Exact._of_one_run, state.count.ndim, self, state.theta, state.critic)
+
+    def _of_one_run(self, theta: Array, critic: Array) -> Array:
+        home = (jnp.arange(len(self.rewards)) == self.algorithm.home).astype(self.rewards.dtype)
+
+        def system(theta: Array) -> Array:
+            # (I − P + 1e*ᵀ)g = r gives g = h + η, and stays well conditioned when the policy shuns x*.
+            policy = self.algorithm.policy.table(theta.astype(home.dtype))
+            return jnp.eye(len(home)) - jnp.sum(policy[..., None] * self.transitions, 1) + home
+
+        def eta(theta: Array) -> Array:
+            return home @ jnp.linalg.solve(system(theta), self.rewards)
+
+        if self.quantity == "average_reward":
+            return eta(theta)
+        if self.quantity == "gradient_norm":
+            return jnp.linalg.norm(jax.grad(eta)(theta))
+        factors = jax.scipy.linalg.lu_factor(system(theta))
+        gap = self.algorithm.values(critic) - jax.scipy.linalg.lu_solve(factors, self.rewards)
+        return jnp.sqrt(jnp.abs(jax.scipy.linalg.lu_solve(factors, home, trans=1)) @ (gap - home @ gap) ** 2)
+
+
+class ControlCatalogue(Catalogue):
+    default_record = ("average_reward",)
+    default_statistics = ("theta_mean",)
+
+    @staticmethod
+    def world(instances: Instances) -> World:
+        return ControlWorld.of(instances.problems)
+
+    @property
+    def width(self) -> int:
+        return self.algorithm.policy.size
+
+    def _exact(self, quantity: str) -> Exact:
+        transitions = self.instances.each(lambda problem: problem.transitions, "state", "action", "next_state")
+        rewards = self.instances.each(lambda problem: problem.rewards, "state")
+        return Exact(quantity, self.algorithm.without_rates(), transitions, rewards)
+
+    def record_builders(self) -> Builders:
+        return super().record_builders() | {
+            "average_reward": lambda: self._exact("average_reward"),
+            "gradient_norm": lambda: self._exact("gradient_norm"),
+            "critic_error": lambda: self._exact("critic_error"),
+            "eta_estimate": lambda: Scalar("eta"),
+            "critic": lambda: Critic("critic"),
+        }
+
+    def last_values(self) -> dict[str, Probe]:
+        return super().last_values() | {"final_critic": Critic("critic"), "final_eta": Scalar("eta"), "cycles": Scalar("cycles")}

@@ -1,0 +1,220 @@
+"""The exact theory of the actor-critics."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.linalg
+import scipy.optimize
+import scipy.sparse
+import xarray as xr
+
+from gtdjax.core.checks import in_range, real_array
+from gtdjax.core.sweeps import Sweep, select
+from gtdjax.problems.control import ControlProblem
+from gtdjax.problems.instances import Instances
+from gtdjax.rules.actor_critic import ActorCritic
+from gtdjax.rules.policies import Policy
+from gtdjax.theory import odes, penalties
+
+_table = penalties.on_host(lambda policy, theta: policy.table(theta))
+_pullback = penalties.on_host(lambda policy, theta, weights: jax.vjp(policy.table, theta)[1](weights)[0])
+_stepsizes = penalties.on_host(lambda algorithm, count: algorithm.stepsizes(count))
+
+
+@dataclasses.dataclass(frozen=True)
+class Induced:
+    """The Markov chain that a policy induces at one θ."""
+
+    problem: ControlProblem
+    policy: Policy
+    theta: np.ndarray
+
+    @functools.cached_property
+    def P(self) -> np.ndarray:
+        return np.einsum("xu,xuy->xy", _table(self.policy, self.theta), self.problem.transitions)
+
+    @functools.cached_property
+    def _home(self) -> np.ndarray:
+        return np.eye(1, len(self.P), self.problem.recurrent_state)[0]
+
+    @functools.cached_property
+    def _factors(self) -> Any:
+        return scipy.linalg.lu_factor(np.eye(len(self.P)) - self.P + self._home)
+
+    @functools.cached_property
+    def occupancy(self) -> np.ndarray:
+        return scipy.linalg.lu_solve(self._factors, self._home, trans=1)
+
+    @functools.cached_property
+    def eta(self) -> float:
+        return float(self.occupancy @ self.problem.rewards)
+
+    @functools.cached_property
+    def h(self) -> np.ndarray:
+        """The solution of Poisson's equation h = r − η + Ph with h(x*) = 0."""
+        shifted = scipy.linalg.lu_solve(self._factors, self.problem.rewards)
+        return shifted - shifted[self.problem.recurrent_state]
+
+    def actor_direction(self, values: np.ndarray) -> np.ndarray:
+        """Σ π(x)∇P(y|x)·values(y). With h for the values this is ∇η (Theorem A.1)."""
+        return _pullback(self.policy, self.theta, self.occupancy[:, None] * (self.problem.transitions @ values))
+
+    @functools.cached_property
+    def visits(self) -> np.ndarray:
+        """N = (I − Q)⁻¹, the expected visits before reaching x*, where Q is P with column x* zeroed."""
+        try:
+            return np.linalg.inv(np.eye(len(self.P)) - self.P * (1 - self._home))
+        except np.linalg.LinAlgError:
+            return np.full(self.P.shape, np.inf)
+
+    def cycle_moments(self) -> tuple[float, float]:
+        """E[T] and E[T²] for the length T of a cycle."""
+        times, row = self.visits.sum(1), self.visits[self.problem.recurrent_state]
+        return row.sum(), 2 * row @ times - row.sum() if np.isfinite(row.sum()) else np.inf
+
+    def cycle_drift(self, algorithm: Any, h: np.ndarray, eta: float) -> tuple[np.ndarray, np.ndarray, float]:
+        home, times = self.problem.recurrent_state, self.visits.sum(1)
+        reached = self.visits[home] / np.diag(self.visits) * (1 - self._home)
+        to_h = algorithm.critic_gain * reached * (self.h - h + h[home] + times * (self.eta - eta))
+        return times[home] * self.actor_direction(h), to_h, algorithm.reward_gain * times[home] * (self.eta - eta)
+
+    def online_drift(self, algorithm: Any, w: np.ndarray, eta: float) -> tuple[np.ndarray, np.ndarray, float]:
+        phi = np.eye(len(self.P)) if algorithm.features is None else algorithm.features
+        errors = self.problem.rewards - eta + self.P @ phi @ w - phi @ w
+        to_w = phi.T @ (self.occupancy * np.linalg.solve(np.eye(len(self.P)) - algorithm.lam * self.P, errors))
+        return self.actor_direction(phi @ w), algorithm.critic_gain * to_w, algorithm.reward_gain * (self.eta - eta)
+
+
+def _one_problem(problem: Any) -> Instances:
+    if not isinstance(problem, ControlProblem):
+        raise ValueError(f"problem must be one ControlProblem; got {repr(problem)[:80]}")
+    return Instances((problem,))
+
+
+def _points(name: str, values: Any, dim: str, size: int) -> xr.DataArray:
+    if not isinstance(values, xr.DataArray):
+        array = np.atleast_1d(real_array(name, values))
+        values = xr.DataArray(array, dims=[*(f"dim_{index}" for index in range(array.ndim - 1)), dim])
+    values = values.rename(critic_feature=dim) if "critic_feature" in values.dims else values
+    if values.sizes.get(dim) != size:
+        raise ValueError(f"{name} must have {size} entries for this problem and policy; its shape is {values.shape}")
+    in_range(name, values.values, -np.inf, np.inf, "()")
+    return values.astype(float)
+
+
+def _mapped(function: Callable[..., Any], part: Any, inputs: list[Any], outputs: dict[str, list[str]]) -> xr.Dataset:
+    """``function(setting, *point)`` for each setting of ``part`` and each of the points (array, core dims)."""
+    sweep = Sweep.of(part)
+    settings = [select(part, cell) for cell in sweep.cells()]
+    arrays = xr.apply_ufunc(
+        lambda index, *point: function(settings[index], *point),
+        sweep.stack(range(sweep.size)),
+        *(array for array, _ in inputs),
+        input_core_dims=[[], *(dims for _, dims in inputs)],
+        output_core_dims=list(outputs.values()),
+        vectorize=True,
+        join="inner",
+    )
+    return xr.Dataset(dict(zip(outputs, arrays, strict=True)))
+
+
+def average_reward(problem: ControlProblem, policy: Policy, theta: Any) -> xr.Dataset:
+    """The exact quantities of the policy at θ, which may be an array (…, K) or a variable of a result.
+
+    They are ``eta``, the average reward; ``h``, the differential values with h(x*) = 0; ``gradient``, ∇η;
+    ``occupancy``, the stationary distribution; and ``cycle_mean`` and ``cycle_second_moment``, of a cycle's length.
+
+    >>> import gtdjax as gj
+    >>> problem = gj.ControlProblem(transitions=[[[0.5, 0.5]], [[0.25, 0.75]]], rewards=[0, 1])
+    >>> exact = average_reward(problem, gj.policies.Softmax(), [0, 0])
+    >>> round(float(exact.eta), 4), round(float(exact.cycle_mean), 4)
+    (0.6667, 3.0)
+    """
+    if not isinstance(policy, Policy):
+        raise ValueError(f"policy must come from gtdjax.policies; got {policy!r}")
+    policy = policy.bind(_one_problem(problem))
+
+    def exact(policy: Policy, theta: np.ndarray) -> tuple[Any, ...]:
+        chain = Induced(problem, policy, theta)
+        return chain.eta, chain.h, chain.actor_direction(chain.h), chain.occupancy, *chain.cycle_moments()
+
+    outputs: dict[str, list[str]] = {"eta": [], "h": ["state"], "gradient": ["feature"], "occupancy": ["state"]}
+    points = [(_points("theta", theta, "feature", policy.size), ["feature"])]
+    return _mapped(exact, policy, points, outputs | {"cycle_mean": [], "cycle_second_moment": []})
+
+
+def cycle_drift(problem: ControlProblem, algorithm: ActorCritic, theta: Any, h: Any, eta: Any) -> xr.Dataset:
+    """The mean change of ``theta``, ``h`` and ``eta`` in one cycle of Algorithm 1, divided by the stepsize.
+
+    With N the expected visits before reaching x*, t = N1, T = t(x*) and q(x) = N[x*, x] / N[x, x], they are
+
+        T∇η + Σₓ D⁽ˣ⁾(h̃(x) − h(x)),     Γ_h q(x)(h(x) − h̃(x) + t(x)(η − η̃)),     Γ_η T(η − η̃).
+    """
+    if not isinstance(algorithm, ActorCritic):
+        raise ValueError(f"algorithm must be an ActorCritic, since only that learns by cycles; got {algorithm!r}")
+    bound = algorithm._bind(_one_problem(problem))
+    gains = bound.without_rates()._with(critic_gain=bound.critic_gain, reward_gain=bound.reward_gain)
+
+    def drift(algorithm: Any, theta: np.ndarray, h: np.ndarray, eta: float) -> tuple[Any, ...]:
+        return Induced(problem, algorithm.policy, theta).cycle_drift(algorithm, h, eta)
+
+    points = [
+        (_points("theta", theta, "feature", bound.policy.size), ["feature"]),
+        (_points("h", h, "state", problem.n_states), ["state"]),
+        (eta if isinstance(eta, xr.DataArray) else xr.DataArray(real_array("eta", eta)), []),
+    ]
+    return _mapped(drift, gains, points, {"theta": ["feature"], "h": ["state"], "eta": []})
+
+
+def best_average_reward(problem: ControlProblem) -> float:
+    """The greatest average reward of any policy, by the linear program over state-action frequencies."""
+    table = _one_problem(problem).first.table
+    state, action, next_state = table.index
+    pairs = np.arange(problem.n_states * problem.n_actions)
+    origin = pairs // problem.n_actions
+    inflow = scipy.sparse.coo_array((table.values, (next_state, state * problem.n_actions + action)), (problem.n_states, len(pairs)))
+    outflow = scipy.sparse.coo_array((np.ones(len(pairs)), (origin, pairs)))
+    solved = scipy.optimize.linprog(
+        -problem.rewards[origin],
+        A_eq=scipy.sparse.vstack([inflow - outflow, np.ones((1, len(pairs)))]),
+        b_eq=np.eye(1, problem.n_states + 1, problem.n_states)[0],
+        bounds=np.column_stack([0 * origin, problem.visited[origin]]),
+    )
+    return -float(solved.fun)
+
+
+def mean_ode(problem: ControlProblem, algorithm: Any, marks: np.ndarray) -> dict[str, np.ndarray]:
+    """One setting's projected mean ODE at the steps ``marks``. Its state is θ, the critic, η̃ and the cycles so far."""
+    splits = np.cumsum([algorithm.policy.size, algorithm.critic_size, 1])
+    limits = [np.inf if bound is None else bound for bound in (algorithm.theta_bound, algorithm.value_bound, None, None)]
+    box = np.repeat(limits, np.diff([0, *splits, splits[-1] + 1]))
+    by_cycles = isinstance(algorithm, ActorCritic)
+
+    def velocity(step: float, point: np.ndarray) -> np.ndarray:
+        theta, critic, (eta,), (cycles,) = np.split(point, splits)
+        chain = Induced(problem, algorithm.policy, theta)
+        returns = chain.occupancy[problem.recurrent_state]
+        rates = _stepsizes(algorithm, np.float64(max(cycles if by_cycles else step, 0)))
+        gamma = rates["stepsize"] * (returns if by_cycles else 1)
+        to_theta, to_critic, to_eta = (chain.cycle_drift if by_cycles else chain.online_drift)(algorithm, critic, eta)
+        free = np.hstack([rates.get("actor_stepsize", gamma) * to_theta, gamma * to_critic, gamma * to_eta, returns])
+        # The box acts over a thin layer, which keeps the right-hand side continuous.
+        pace = 1e-2 * odes.STIFFNESS * rates["stepsize"] + 1e-300
+        return np.clip(free, pace * (-box - point), pace * (box - point))
+
+    start = np.zeros(len(box))
+    start[: splits[0]] = 0 if algorithm.theta0 is None else algorithm.theta0
+    theta, critic, eta, cycles = np.split(odes.integrate(velocity, start, marks, 1e-8), splits, 1)
+    chains = [Induced(problem, algorithm.policy, point) for point in theta]
+    return {
+        "theta": theta,
+        "critic": critic,
+        "eta_estimate": eta[:, 0],
+        "cycles": cycles[:, 0],
+        "average_reward": np.array([chain.eta for chain in chains]),
+        "gradient_norm": np.array([np.linalg.norm(chain.actor_direction(chain.h)) for chain in chains]),
+    }
