@@ -1,5 +1,8 @@
 from . import problems as problems
 from . import theory as theory
+from .analysis import compare as compare
+from .analysis import limits as limits
+from .analysis import plots as plots
 from .core.sweeps import axis as axis
 from .engine.trajectories import Trajectory as Trajectory
 from .engine.trajectories import sample as sample
@@ -32,5 +35,6 @@ from .rules.lstd import LSTD as LSTD
 from .rules.transition import Transition as Transition
 from .simulation.simulate import replay as replay
 from .simulation.simulate import simulate as simulate
+from .storage.loading import load as load
 
 __version__: str

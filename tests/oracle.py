@@ -87,7 +87,9 @@ def yu(rule, mdp, path, *, alpha, beta, lams, theta0, x0, theta_radius, x_radius
         if rule == "GTDa":
             direction = t.rho * (t.phi - t.gamma * t.phi2) * (e @ x)  # (3.1), (3.47)
         elif rule == "GTDb":
-            corrections = (t.rho * (1 - lam) * t.gamma * t.phi2 * (h(p) @ x) for lam, p in zip(next_lams, parts, strict=True))
+            corrections = (
+                t.rho * (1 - lam) * t.gamma * t.phi2 * (h(p) @ x) for lam, p in zip(next_lams, parts, strict=True)
+            )
             direction = e * delta - sum(corrections)  # (3.41), (3.49), (3.80)
         else:
             direction = e * delta  # (4.19)

@@ -38,9 +38,15 @@ def network_oracle(theta, x, uniforms):
 
 POLICIES = {
     "tabular": (gj.policies.Softmax(), softmax_oracle(np.eye(8).reshape(4, 2, 8))),
-    "linear": (gj.policies.Softmax("problem"), softmax_oracle(np.einsum("ab,sd->sabd", np.eye(2), PHI).reshape(4, 2, 6))),
+    "linear": (
+        gj.policies.Softmax("problem"),
+        softmax_oracle(np.einsum("ab,sd->sabd", np.eye(2), PHI).reshape(4, 2, 6)),
+    ),
     "pairs": (gj.policies.Softmax(PAIR_FEATURES), softmax_oracle(PAIR_FEATURES)),
-    "own": (gj.policies.Custom(lambda w, x: jax.nn.softmax(jnp.asarray(PAIR_FEATURES)[x] @ w), 3), softmax_oracle(PAIR_FEATURES)),
+    "own": (
+        gj.policies.Custom(lambda w, x: jax.nn.softmax(jnp.asarray(PAIR_FEATURES)[x] @ w), 3),
+        softmax_oracle(PAIR_FEATURES),
+    ),
     "network": (gj.policies.BinaryNetwork(hidden=2), network_oracle),
 }
 
@@ -54,7 +60,11 @@ def randomness_of(seed, draws):
     with jax.enable_x64():
         world, seed = jax.device_put(ControlWorld.of([PROBLEM])), jnp.int64(seed)
         successors = world.next_state[world.alias.draw(jnp.arange(8), randomness.edge_bits(seed, 0)[:, None])]
-        columns = randomness.action_uniforms(seed, 0, draws), successors.reshape(-1, 4, 2), randomness.reward_noise(seed, 0)
+        columns = (
+            randomness.action_uniforms(seed, 0, draws),
+            successors.reshape(-1, 4, 2),
+            randomness.reward_noise(seed, 0),
+        )
         return zip(*map(np.asarray, columns), strict=True)
 
 
@@ -88,7 +98,10 @@ def online_oracle(act, size, random):
     return np.array(history), None
 
 
-@pytest.mark.parametrize(("name", "online"), [*itertools.product(["tabular", "network"], [False, True]), ("linear", True), ("pairs", False), ("own", True)])
+@pytest.mark.parametrize(
+    ("name", "online"),
+    [*itertools.product(["tabular", "network"], [False, True]), ("linear", True), ("pairs", False), ("own", True)],
+)
 def test_an_actor_critic_matches_its_transcription(name, online):
     policy, act = POLICIES[name]
     settings = (gj.stepsizes.Power(0.3, 0.5, 2), gj.axis("gain", [1.5, 9]), 0.5, policy, 0.15, 0.4)
@@ -98,7 +111,9 @@ def test_an_actor_critic_matches_its_transcription(name, online):
         algorithm = gj.ActorCritic(*settings, baseline=BASELINE)
     options = {"steps": 128, "at": range(1, 129), "record": ("theta", "critic", "eta_estimate"), "tile": (2, 2)}
     run = gj.simulate(PROBLEM, algorithm, seeds=[8, 3], **options).sel(seed=3, gain=1.5)
-    expected, cycles = (online_oracle if online else cycles_oracle)(act, bound(policy).size, randomness_of(3, bound(policy).draws))
+    expected, cycles = (online_oracle if online else cycles_oracle)(
+        act, bound(policy).size, randomness_of(3, bound(policy).draws)
+    )
     np.testing.assert_allclose(np.column_stack([run.theta, run.critic, run.eta_estimate]), expected, atol=1e-10)
     assert abs(run.theta).max() == 0.15 and abs(run.critic).max() == 0.4
     assert online or run.cycles == cycles > 10
@@ -117,7 +132,9 @@ def test_theorems_a1_and_2_4_agree_with_finite_differences(name):
     np.testing.assert_allclose(h, R - float(exact.eta) + chain @ h, atol=1e-12)
     for f in (0 * BASELINE, 100 * BASELINE):
         d = (R - float(exact.eta) - h + f)[:, None] + h
-        np.testing.assert_allclose(np.einsum("x,xuy,xuk,xy->k", exact.occupancy, P, slopes, d), exact.gradient, atol=1e-12)
+        np.testing.assert_allclose(
+            np.einsum("x,xuy,xuk,xy->k", exact.occupancy, P, slopes, d), exact.gradient, atol=1e-12
+        )
 
 
 def test_the_local_neural_rule_is_the_autodiff_score_and_the_actions_have_the_exact_law():
@@ -136,7 +153,9 @@ def test_the_local_neural_rule_is_the_autodiff_score_and_the_actions_have_the_ex
         return total
 
     with jax.enable_x64():
-        actions, scores = jax.jit(jax.vmap(lambda draws: network.act(jnp.asarray(theta), jnp.int32(1), draws)))(uniforms)
+        actions, scores = jax.jit(jax.vmap(lambda draws: network.act(jnp.asarray(theta), jnp.int32(1), draws)))(
+            uniforms
+        )
         expected = jax.jit(jax.vmap(jax.grad(log_chance_of_the_firing), (None, 0)))(theta, uniforms)
         mu = np.asarray(jax.jit(network.table)(theta))[1]
     np.testing.assert_allclose(scores, expected, atol=1e-12)
@@ -169,8 +188,13 @@ def test_simulated_cycles_have_the_exact_drift_and_length(problem, name):
         return jnp.hstack([last.theta - theta, last.critic - h, last.eta - eta, last.count, last.count**2])
 
     with jax.enable_x64():
-        samples = np.asarray(jax.jit(jax.vmap(one_cycle))(jax.random.split(jax.random.key(0, impl="philox4x32"), 100_000)))
-    drift, exact = gj.theory.cycle_drift(problem, algorithm, theta, h, eta), gj.theory.average_reward(problem, algorithm.policy, theta)
+        samples = np.asarray(
+            jax.jit(jax.vmap(one_cycle))(jax.random.split(jax.random.key(0, impl="philox4x32"), 100_000))
+        )
+    drift, exact = (
+        gj.theory.cycle_drift(problem, algorithm, theta, h, eta),
+        gj.theory.average_reward(problem, algorithm.policy, theta),
+    )
     expected = np.hstack([drift.theta, drift.h, drift.eta, exact.cycle_mean, exact.cycle_second_moment])
     assert (np.abs(samples.mean(0) - expected) <= 4.5 * samples.std(0) / np.sqrt(100_000) + 1e-12).all()
 
@@ -203,7 +227,10 @@ def test_the_exact_records_match_the_theory_on_each_seeds_own_problem():
     run = gj.simulate(problem, algorithm, steps=300, seeds=3, at=2, record=names, window=(0, 300)).sel(seed=2, step=300)
     alone = gj.simulate(problem(2), algorithm, steps=300, seeds=[2], record=())
     np.testing.assert_allclose(run.final_theta, alone.final_theta[0], atol=1e-10)
-    exact, values = gj.theory.average_reward(problem(2), algorithm.policy, run.final_theta), problem(2).features @ run.final_critic.values
+    exact, values = (
+        gj.theory.average_reward(problem(2), algorithm.policy, run.final_theta),
+        problem(2).features @ run.final_critic.values,
+    )
     error = np.sqrt(exact.occupancy.values @ (values - values[0] - exact.h.values) ** 2)
     expected = [exact.eta, np.linalg.norm(exact.gradient), error, run.final_eta]
     np.testing.assert_allclose([run.average_reward, run.gradient_norm, run.critic_error, run.eta], expected)
@@ -243,13 +270,19 @@ def run(algorithm, problem=PROBLEM):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: gj.ControlProblem(transitions=[[[0, 1]], [[0, 1]]], rewards=[0, 1]), "0 cannot be reached from state 1"),
+        (
+            lambda: gj.ControlProblem(transitions=[[[0, 1]], [[0, 1]]], rewards=[0, 1]),
+            "0 cannot be reached from state 1",
+        ),
         (lambda: gj.ControlProblem(transitions=P, rewards=R, recurrent_state=4), "recurrent_state must be from 0 to 3"),
         (lambda: gj.ControlProblem(transitions=P, rewards=R[:3]), "rewards has shape"),
         (lambda: gj.ActorCritic(critic_gain=-1), "critic_gain"),
         (lambda: gj.OnlineActorCritic(reward_gain=-1), "reward_gain"),
         (lambda: run(gj.ActorCritic(policy=gj.policies.Softmax(np.ones((4, 3, 2))))), "policy has 3 actions"),
-        (lambda: run(gj.ActorCritic(policy=gj.policies.Custom(lambda w, x: jax.nn.softmax(w), 3))), "problem's 2 actions"),
+        (
+            lambda: run(gj.ActorCritic(policy=gj.policies.Custom(lambda w, x: jax.nn.softmax(w), 3))),
+            "problem's 2 actions",
+        ),
         (lambda: run(gj.ActorCritic(policy=gj.policies.Custom(lambda w, x: w, 2))), "probabilities that sum to 1"),
         (lambda: run(gj.ActorCritic(policy=gj.policies.BinaryNetwork()), TWO_STATES), "the problem has 1"),
         (lambda: run(gj.OnlineActorCritic(features="problem"), TWO_STATES), "the problem has none"),

@@ -98,7 +98,9 @@ def test_true_online_td_equals_the_online_lambda_return_algorithm():
         for n, target in enumerate(returns):
             theta = theta + alpha * (target - phi[n] @ theta) * phi[n]
         thetas.append(theta)
-    np.testing.assert_allclose(gj.replay(problem, gj.TrueOnlineGTD(alpha, 0.0, lam=lam), path.states).theta, thetas, atol=1e-12)
+    np.testing.assert_allclose(
+        gj.replay(problem, gj.TrueOnlineGTD(alpha, 0.0, lam=lam), path.states).theta, thetas, atol=1e-12
+    )
 
 
 LIMITED = {

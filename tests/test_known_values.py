@@ -92,6 +92,8 @@ def test_two_state_moments():
 
 
 def test_two_state_stability_edge():
-    exact = gj.theory.stationary_moments(gj.problems.two_state(), gj.GTDb(gj.axis("alpha", [0.1150566, 0.1150568]), eta=4))
+    exact = gj.theory.stationary_moments(
+        gj.problems.two_state(), gj.GTDb(gj.axis("alpha", [0.1150566, 0.1150568]), eta=4)
+    )
     assert exact.stable.values.tolist() == [True, False]
     assert np.isposinf(exact.theta_cov[1]).all() and np.isposinf(exact.theta_mean[1]).all()

@@ -119,7 +119,14 @@ def test_terminal_states_end_the_episode_and_are_never_visited():
     rewards[3, 1, 4] = 1
     policy = np.full((5, 2), 0.5)
     problem = gj.Problem.from_mdp(
-        transitions=line, target=policy, behavior=policy, rewards=rewards, discount=1, features=np.eye(5), start=2, terminal=(0, 4)
+        transitions=line,
+        target=policy,
+        behavior=policy,
+        rewards=rewards,
+        discount=1,
+        features=np.eye(5),
+        start=2,
+        terminal=(0, 4),
     )
     np.testing.assert_allclose(problem.v, [0, 0.25, 0.5, 0.75, 0])
     np.testing.assert_allclose(problem.xi, [0, 0.25, 0.5, 0.25, 0])
@@ -145,14 +152,20 @@ def test_large_sparse_problems_solve_their_equations(kind):
         chain = scipy.sparse.diags_array([0.4, 0.6], offsets=[-1, 1], shape=(3000, 3000)).tolil()
         chain[0, 0], chain[-1, -1] = 0.4, 0.6
         features = gj.features.gaussian(3000, 2)
-        problem = gj.Problem.from_chains(target=chain, behavior=chain, rewards=features[:, 0], discount=0.999, features=features)
+        problem = gj.Problem.from_chains(
+            target=chain, behavior=chain, rewards=features[:, 0], discount=0.999, features=features
+        )
     np.testing.assert_allclose(problem.xi @ problem.behavior_matrix, problem.xi, atol=1e-14)
-    np.testing.assert_allclose(problem.expected_reward + problem.discounted_target_matrix @ problem.v, problem.v, atol=1e-10)
+    np.testing.assert_allclose(
+        problem.expected_reward + problem.discounted_target_matrix @ problem.v, problem.v, atol=1e-10
+    )
 
 
 def test_rare_transitions_keep_their_weight_in_xi():
     chain = [[1 - 1e-12, 1e-12], [3e-12, 1 - 3e-12]]
-    np.testing.assert_allclose(gj.Problem.from_chains(**CHAINS | {"target": chain, "behavior": chain}).xi, [0.75, 0.25], 1e-12)
+    np.testing.assert_allclose(
+        gj.Problem.from_chains(**CHAINS | {"target": chain, "behavior": chain}).xi, [0.75, 0.25], 1e-12
+    )
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -173,7 +186,9 @@ def test_action_values_satisfy_the_bellman_equation():
     np.testing.assert_array_equal(mdp.problem.action_values().features[4], [0, 0, 0, *mdp.features[1], 0, 0, 0])
 
 
-@pytest.mark.parametrize(("name", "options"), [("FrozenLake", {}), ("CliffWalking", {"is_slippery": True}), ("Taxi", {})])
+@pytest.mark.parametrize(
+    ("name", "options"), [("FrozenLake", {}), ("CliffWalking", {"is_slippery": True}), ("Taxi", {})]
+)
 def test_gymnasium_values_match_value_iteration_on_its_own_table(name, options):
     gymnasium = pytest.importorskip("gymnasium")
     env = gymnasium.make(max(key for key in gymnasium.registry if key.startswith(f"{name}-v")), **options)

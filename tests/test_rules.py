@@ -53,7 +53,10 @@ def test_a_user_can_vmap_and_differentiate_through_active_constraints(options):
 def test_shapes_are_checked_at_trace_time():
     algorithm = gj.TD(0.1)
     state = algorithm.init(np.ones(3))
-    for bad in (gj.Transition(np.ones(2), np.ones(2), 0, 1, 1), gj.Transition(np.ones(3), np.ones(3), np.ones(3), 1, 1)):
+    for bad in (
+        gj.Transition(np.ones(2), np.ones(2), 0, 1, 1),
+        gj.Transition(np.ones(3), np.ones(3), np.ones(3), 1, 1),
+    ):
         with pytest.raises(AssertionError, match="Chex"):
             jax.eval_shape(algorithm.step, state, bad)
     with pytest.raises(ValueError, match="ByState needs the transition's next_state"):
@@ -72,7 +75,9 @@ def test_the_level_set_projection_is_the_euclidean_one(q):
     expected = np.array([reference.project(point) for point in points.T]).T
     np.testing.assert_allclose(dual, expected, atol=1e-9)
     np.testing.assert_array_equal(dual[:, ::8], points[:, ::8])
-    np.testing.assert_allclose(theta, np.transpose([reference.to_primal(point) for point in np.array(dual).T]), atol=1e-12)
+    np.testing.assert_allclose(
+        theta, np.transpose([reference.to_primal(point) for point in np.array(dual).T]), atol=1e-12
+    )
 
 
 def test_a_users_mirror_written_with_a_norm_agrees_with_the_built_in_one():

@@ -41,7 +41,11 @@ def test_transitions_and_noise_have_the_stated_law():
 def test_the_first_state_follows_xi_independently_for_each_seed():
     """Each share within 4.5 standard errors."""
     problem = random_mdp().problem.with_features(np.eye(5))
-    first = gj.simulate(problem, gj.TD(0.1), steps=0, seeds=20_000, record={"state": lambda trace: trace}).state[:, 0].values
+    first = (
+        gj.simulate(problem, gj.TD(0.1), steps=0, seeds=20_000, record={"state": lambda trace: trace})
+        .state[:, 0]
+        .values
+    )
     assert np.abs((first.mean(0) - problem.xi) / np.sqrt(problem.xi * (1 - problem.xi) / 20_000)).max() < 4.5
     assert first[:20].argmax(1).tolist() == [gj.sample(problem, 0, seed).states[0] for seed in range(20)]
 
@@ -56,7 +60,10 @@ def test_trajectories_are_the_same_on_every_version():
     """Stored studies are extended with more seeds, so these must never change."""
     path = gj.sample(gj.problems.garnet(reward_std=1.0), 130, seed=5)
     assert gj.sample(gj.problems.baird(), 12, seed=0).states.tolist() == [0, 5, 1, 6, 2, 2, 5, 3, 2, 5, 4, 2, 4]
-    assert (path.states[-3:].tolist(), path.rewards[-1]) == ([14, 27, 4], pytest.approx(-0.019533206734543646, abs=1e-12))
+    assert (path.states[-3:].tolist(), path.rewards[-1]) == (
+        [14, 27, 4],
+        pytest.approx(-0.019533206734543646, abs=1e-12),
+    )
 
 
 def test_replay_finds_what_the_states_determine():

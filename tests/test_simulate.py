@@ -12,6 +12,7 @@ import xarray as xr
 from examples import random_mdp, replay
 
 import gtdjax as gj
+from gtdjax.core.steps import read_at
 from gtdjax.engine.tiling import Tiling
 
 MDP = random_mdp()
@@ -49,11 +50,15 @@ def test_each_cell_holds_its_own_setting_and_errors(result):
     A, b, C = oracle.mean_field(MDP, 0.8)
     theta, weights = cell.final_theta.values[0], MDP.xi * MDP.interest
     assert cell.rmspbe[0, -1] ** 2 == pytest.approx((A @ theta + b) @ np.linalg.solve(C, A @ theta + b))
-    assert cell.rmsve[0, -1] ** 2 == pytest.approx(np.average((MDP.features @ theta - MDP.problem.v) ** 2, weights=weights))
+    assert cell.rmsve[0, -1] ** 2 == pytest.approx(
+        np.average((MDP.features @ theta - MDP.problem.v) ** 2, weights=weights)
+    )
 
 
 @pytest.mark.parametrize(
-    "tile", [(1, 1), (2, 5), (32, 2), Tiling(1, 4, "settings", grouped=True), Tiling(2, 3, "features", grouped=True)], ids=str
+    "tile",
+    [(1, 1), (2, 5), (32, 2), Tiling(1, 4, "settings", grouped=True), Tiling(2, 3, "features", grouped=True)],
+    ids=str,
 )
 def test_the_tile_does_not_matter(result, tile):
     close(run(GRID, record=("theta", "x", "rmspbe", "rmsve"), tile=tile), result)
@@ -74,13 +79,15 @@ def test_the_same_call_gives_the_same_bits_however_it_is_cut_into_calls(result, 
 
 @pytest.mark.parametrize(("steps", "at", "expected"), [(10, 3, [0, 3, 6, 10]), (3, 100, [0, 1, 2, 3]), (0, 5, [0])])
 def test_at_counts_even_intervals(steps, at, expected):
-    assert gj.simulation.request.read_at(at, steps).tolist() == expected
+    assert read_at(at, steps).tolist() == expected
 
 
 def test_new_values_cause_no_compilation(compilations):
     def sweep(scale, seeds, steps):
         alpha = gj.axis("alpha", scale * np.array([0.01, 0.02, 0.03]))
-        algorithm = gj.GTDa(alpha, eta=scale, lam=scale / 4, theta_radius=scale, regularizer=gj.regularizers.Ridge(scale))
+        algorithm = gj.GTDa(
+            alpha, eta=scale, lam=scale / 4, theta_radius=scale, regularizer=gj.regularizers.Ridge(scale)
+        )
         return gj.simulate(gj.problems.garnet(scale), algorithm, steps=steps, seeds=seeds)
 
     first = sweep(1, [0, 1], 500)
@@ -143,11 +150,19 @@ def test_a_function_of_the_seed_gives_each_its_own_problem():
 
 def test_records_match_the_theory_and_the_replay():
     mdp = random_mdp(dependent=True)
-    algorithm = gj.GTDb(0.05, 0.1, lam=0.7, regularizer=gj.regularizers.Ridge(gj.axis("w", [0, 0.1])), theta0=[1, 2, 3, 4])
+    algorithm = gj.GTDb(
+        0.05, 0.1, lam=0.7, regularizer=gj.regularizers.Ridge(gj.axis("w", [0, 0.1])), theta0=[1, 2, 3, 4]
+    )
     names = ("theta", "x", "objective", "distance", "trace_norm", "theta_average", "x_average", "average_distance")
-    own = {"sum": lambda weights: weights.sum(), "pair": lambda x, trace: x[:2] * trace[:2], "n": lambda state: state.count}
+    own = {
+        "sum": lambda weights: weights.sum(),
+        "pair": lambda x, trace: x[:2] * trace[:2],
+        "n": lambda state: state.count,
+    }
     options = {"steps": 40, "seeds": 2, "at": 40, "window": (10, 20), "statistics": ()}
-    result = gj.simulate(mdp.problem, algorithm, record=(*names, "tracking_error", own, {"e": lambda trace: trace}), **options)
+    result = gj.simulate(
+        mdp.problem, algorithm, record=(*names, "tracking_error", own, {"e": lambda trace: trace}), **options
+    )
     solution = gj.theory.solve(mdp.problem, algorithm)
     close(result.objective, solution.objective(result.theta))
     close(result.distance, solution.distance(result.theta))
@@ -166,7 +181,9 @@ def test_records_match_the_theory_and_the_replay():
 
 def test_a_diverged_run_is_a_result_and_leaves_its_neighbours_alone():
     def td(second):
-        return gj.simulate(gj.problems.baird(), gj.TD(gj.axis("alpha", [1e-4, second])), steps=4000, seeds=4, window=(0, 4000))
+        return gj.simulate(
+            gj.problems.baird(), gj.TD(gj.axis("alpha", [1e-4, second])), steps=4000, seeds=4, window=(0, 4000)
+        )
 
     wild, calm = td(2.0), td(2e-4)
     xr.testing.assert_identical(wild.isel(alpha=0), calm.isel(alpha=0))
@@ -191,7 +208,9 @@ def test_a_projection_leaves_runs_inside_their_ball_untouched_to_the_last_bit():
 
 
 def test_a_projection_survives_a_squared_norm_that_overflows():
-    result = gj.simulate(gj.problems.baird(), gj.TD(0.0, theta0=np.full(8, 1e200), theta_radius=4), steps=1, seeds=1, record=())
+    result = gj.simulate(
+        gj.problems.baird(), gj.TD(0.0, theta0=np.full(8, 1e200), theta_radius=4), steps=1, seeds=1, record=()
+    )
     np.testing.assert_allclose(result.final_theta, np.sqrt(2))
 
 
@@ -199,7 +218,7 @@ def test_float32_sees_the_same_trajectory(result):
     single = run(GRID, dtype="float32")
     assert single.rmsve.dtype == single.final_theta.dtype == np.float32
     np.testing.assert_allclose(single.final_theta, result.final_theta, atol=2e-5)
-    assert 0 < np.abs(single.final_theta - result.final_theta).max()
+    assert np.abs(single.final_theta - result.final_theta).max() > 0
 
 
 def test_a_changed_global_in_a_users_function_takes_effect():
@@ -210,7 +229,10 @@ def test_a_changed_global_in_a_users_function_takes_effect():
 
     before = run(gj.TD(0.05, regularizer=penalty), record=())
     weights *= 3
-    close(run(gj.TD(0.05, regularizer=penalty), record=()), run(gj.TD(0.05, regularizer=gj.regularizers.Ridge(6)), record=()))
+    close(
+        run(gj.TD(0.05, regularizer=penalty), record=()),
+        run(gj.TD(0.05, regularizer=gj.regularizers.Ridge(6)), record=()),
+    )
     assert not np.allclose(before.final_theta, run(gj.TD(0.05, regularizer=penalty), record=()).final_theta)
 
 
@@ -229,8 +251,14 @@ def test_a_changed_global_in_a_users_function_takes_effect():
         (lambda: gj.axis("seed", [1]), "'seed' clashes"),
         (lambda: gj.axis("a", []), "non-empty"),
         (lambda: run(gj.TD(gj.axis("rmsve", [0.1]))), "'rmsve' clashes"),
-        (lambda: run(gj.TD(gj.axis("a", [0.1]), lam=gj.axis("a", [0, 1]))), "axis 'a' has 1 values in alpha but 2 in lam"),
-        (lambda: run({"a": gj.TD(ALPHA), "b": gj.TD(gj.axis("alpha", [1, 2, 3]))}), "axis 'alpha' has other values in 'b'"),
+        (
+            lambda: run(gj.TD(gj.axis("a", [0.1]), lam=gj.axis("a", [0, 1]))),
+            "axis 'a' has 1 values in alpha but 2 in lam",
+        ),
+        (
+            lambda: run({"a": gj.TD(ALPHA), "b": gj.TD(gj.axis("alpha", [1, 2, 3]))}),
+            "axis 'alpha' has other values in 'b'",
+        ),
         (lambda: run(gj.TD(0.1, lam=gj.lambdas.ByState([0, 1]))), "lam has 2 values, but there are 5 states"),
         (lambda: run(gj.TD(0.1, theta0=[1])), "theta0 has 1 entries"),
         (lambda: run(gj.TD), "algorithm must be like"),
@@ -246,7 +274,10 @@ def test_a_changed_global_in_a_users_function_takes_effect():
         (lambda: run(gj.TD(0.1), statistics=["theta_cov"]), "statistics needs window"),
         (lambda: run(gj.TD(0.1), window=(0, 9), statistics=["time_within"]), "needs the argument epsilon"),
         (lambda: gj.simulate(gj.problems.baird, gj.TD(0.1), steps=1, seeds=1), r"did you mean baird\(\)"),
-        (lambda: gj.simulate(lambda s: gj.problems.garnet(states=5 + s), gj.TD(0.1), steps=1, seeds=2), "one size for all"),
+        (
+            lambda: gj.simulate(lambda s: gj.problems.garnet(states=5 + s), gj.TD(0.1), steps=1, seeds=2),
+            "one size for all",
+        ),
         (lambda: run(GRID, seeds=10**7, steps=10**4, at=10**4), "needs 19.2 TB of memory.* lower at or seeds"),
         (lambda: gj.lambdas.Composite([0, 2], [0, 1]), r"groups\[1\] is 2"),
         (lambda: gj.lambdas.Composite([0, 0], [0, 1]), "groups does not partition"),
@@ -256,7 +287,10 @@ def test_a_changed_global_in_a_users_function_takes_effect():
         (lambda: gj.TD(0.1, mirror=gj.mirrors.QNorm(3), theta_radius=1), "mirror and theta_radius"),
         (lambda: gj.regularizers.Power(1, 1), r"exponent must be in \(1, 2\]"),
         (lambda: run(gj.TD(0.1, regularizer=lambda theta: theta)), "regularizer must return one number"),
-        (lambda: run(gj.TD(0.1, regularizer=lambda theta: np.linalg.norm(theta))), "regularizer must be a JAX function"),
+        (
+            lambda: run(gj.TD(0.1, regularizer=lambda theta: np.linalg.norm(theta))),
+            "regularizer must be a JAX function",
+        ),
         (lambda: run(gj.TD(0.1, trace_clip=lambda e: e[:2])), r"trace_clip must return an array of shape \(3,\)"),
         (lambda: run(gj.TD(0.1, mirror=lambda y: y)), "mirror must return one number"),
         (lambda: run(gj.TD(0.1, lam=gj.lambdas.History(lambda y, e: e))), "rule must return one number"),
@@ -309,5 +343,7 @@ except KeyboardInterrupt:
 
 
 def test_an_endless_run_stops_on_ctrl_c_in_constant_memory_and_changes_no_setting():
-    growth = subprocess.run([sys.executable, "-c", LONG_RUN], capture_output=True, text=True, timeout=120, check=True).stdout
+    growth = subprocess.run(
+        [sys.executable, "-c", LONG_RUN], capture_output=True, text=True, timeout=120, check=True
+    ).stdout
     assert int(growth) < 50e6

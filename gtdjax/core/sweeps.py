@@ -14,7 +14,7 @@ from gtdjax.core.checks import real_array, require
 CORE_DIMS = ("state", "action", "next_state", "component", "feature", "feature2", "critic_feature")
 """Dimensions that belong to one run's value. Any other dimension of a hyperparameter is swept."""
 
-RESERVED_NAMES = (*CORE_DIMS, "seed", "step", "algorithm")
+RESERVED_NAMES = (*CORE_DIMS, "seed", "step", "algorithm", "setting")
 
 
 def axis(name: str, values: Any) -> xr.DataArray:
@@ -41,6 +41,8 @@ def axis(name: str, values: Any) -> xr.DataArray:
 def _refuse_reserved(name: str) -> None:
     if name in RESERVED_NAMES:
         raise ValueError(f"the axis name {name!r} clashes with a dimension of the results; choose another")
+    if "/" in name:
+        raise ValueError(f"the axis name {name!r} holds a slash, which a stored result cannot; choose another")
 
 
 def swept_leaves(tree: Any) -> dict[str, xr.DataArray]:

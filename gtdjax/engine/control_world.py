@@ -50,7 +50,11 @@ class ControlWorld(World):
 
     def draw(self, algorithm: Any, seeds: Array, block: Array) -> Any:
         noise = None if self.reward_std is None else randomness.reward_noise(seeds, block)
-        return randomness.action_uniforms(seeds, block, algorithm.policy.draws), randomness.edge_bits(seeds, block), noise
+        return (
+            randomness.action_uniforms(seeds, block, algorithm.policy.draws),
+            randomness.edge_bits(seeds, block),
+            noise,
+        )
 
     def step(self, algorithm: Any, position: Any, state: Any, draw: Any) -> tuple[Any, Any]:
         (offset, observed), (uniforms, bits, noise) = position, draw

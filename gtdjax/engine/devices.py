@@ -26,18 +26,25 @@ def workers() -> list[Any]:
     return [devices[index % len(devices)] for index in range(threads)]
 
 
+def describe(device: Any) -> tuple[str, int]:
+    """The platform and the bytes of memory."""
+    return device.platform, (device.memory_stats() or {}).get("bytes_limit", 2**32)
+
+
 def plan(job: Job, devices: list[Any], tile: tiling.Tiling | None = None) -> Plan:
-    if devices[0].platform == "cpu":
-        return Plan(tile or tiling.for_cpu(job, len(devices)), job.dtype)
-    memory = (devices[0].memory_stats() or {}).get("bytes_limit", 2**32)
-    return accelerator_plan(job, len(devices), memory, tile)
+    platform, memory = describe(devices[0])
+    tile = tile or tiling_for(job, len(devices), platform, memory)
+    if platform == "cpu":
+        return Plan(tile, job.dtype)
+    # Several strides fit between two records, so that few steps are wasted on padding.
+    gap = np.median(np.diff(job.stops, prepend=0))
+    return Plan(tile, job.dtype, int(np.clip(2 ** np.floor(np.log2(max(gap / 4, 1))), 1, BLOCK)))
 
 
-def accelerator_plan(job: Job, devices: int, memory: int, tile: tiling.Tiling | None = None) -> Plan:
-    """Tiles as wide as a quarter of the memory allows, and strides that fit between records."""
+def tiling_for(job: Job, threads: int, platform: str, memory: int) -> tiling.Tiling:
+    """On an accelerator, tiles are as wide as a quarter of its memory allows."""
+    if platform == "cpu":
+        return tiling.for_cpu(job, threads)
     squares = job.operands.algorithm.matrices + sum(len(probe.dims) == 2 for probe in job.operands.finals.values())
     numbers = job.width * (32 + 4 * squares * job.width) + job.scratch + 4 * BLOCK / job.sweep.size
-    runs = int(np.clip(memory / 4 / (8 * numbers), 1, MAX_ACCELERATOR_RUNS))
-    gap = np.median(np.diff(job.stops, prepend=0))
-    stride = int(np.clip(2 ** np.floor(np.log2(max(gap / 4, 1))), 1, BLOCK))
-    return Plan(tile or tiling.for_accelerator(job, devices, runs), job.dtype, stride)
+    return tiling.for_accelerator(job, threads, int(np.clip(memory / 4 / (8 * numbers), 1, MAX_ACCELERATOR_RUNS)))

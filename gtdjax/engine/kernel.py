@@ -48,7 +48,11 @@ class Call(NamedTuple):
 
 
 def run_tiles(
-    plan: Plan, world: World, operands_of: Callable[[Any], Operands], outputs: tuple[Run, Readings, Readings], call: Call
+    plan: Plan,
+    world: World,
+    operands_of: Callable[[Any], Operands],
+    outputs: tuple[Run, Readings, Readings],
+    call: Call,
 ) -> tuple[Run, Readings, Readings]:
     """Advance the runs and fill in the records and finals. Each has a row for each tile."""
 
@@ -93,7 +97,9 @@ def _advance(tile: Tile, stride: int | None, wanted: list[bool], run: Run, n: Ar
         if stride is None:
             return lax.fori_loop(n, stop, one_step, run), stop
         # An accelerator must know a loop's length in advance, or it asks the host at every step.
-        return lax.scan(masked_step, run, n + jnp.arange(stride), unroll=min(UNROLL, stride))[0], jnp.minimum(stop, n + stride)
+        return lax.scan(masked_step, run, n + jnp.arange(stride), unroll=min(UNROLL, stride))[0], jnp.minimum(
+            stop, n + stride
+        )
 
     def within_block(stop: Array, loop: tuple[Run, Array, Any, Array]) -> tuple[Run, Array, Any, Array]:
         run, n, draws, drawn = loop
@@ -104,7 +110,10 @@ def _advance(tile: Tile, stride: int | None, wanted: list[bool], run: Run, n: Ar
     def to_stop(loop: Any, stop: Array) -> tuple[Any, Any]:
         loop = lax.while_loop(lambda loop: loop[1] < stop, functools.partial(within_block, stop), loop)
         run = restore(loop[0])
-        return loop, ([leaf for leaf, want in zip(jax.tree.leaves(run), wanted, strict=True) if want], tile.is_finite(run))
+        return loop, (
+            [leaf for leaf, want in zip(jax.tree.leaves(run), wanted, strict=True) if want],
+            tile.is_finite(run),
+        )
 
     with hints.followed(cpu.barrier if stride is None else None):
         loop, snapshots = lax.scan(to_stop, (store(run), n, zeros(jax.eval_shape(tile.draw, 0)), jnp.int64(-1)), stops)
@@ -127,7 +136,11 @@ def _layout(tile: Tile) -> tuple[Callable[[Any], Any], Callable[[Any], Any], Cal
         return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, (0, 1), (-2, -1)), tree)
 
     operands = store(tile.operands)
-    return store, restore, lambda run, draw, n: _mapped(_mapped(functools.partial(step, n=n)))(run, store(draw), operands)
+    return (
+        store,
+        restore,
+        lambda run, draw, n: _mapped(_mapped(functools.partial(step, n=n)))(run, store(draw), operands),
+    )
 
 
 def _mapped(step: Callable[..., Run]) -> Callable[..., Run]:

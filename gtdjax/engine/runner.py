@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import threading
 import time
 from collections.abc import Generator
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from gtdjax.engine.kernel import Call, Plan
 CALL_SECONDS = 0.2
 FIRST_CALL_SECONDS = 0.02
 """By the model of the tiling. Later calls are timed. The length of a call changes no result."""
+
+_compiling = threading.Lock()
 
 
 class Piece(NamedTuple):
@@ -55,12 +58,14 @@ class Runner:
         self._world = [operands.in_precision(table, job.dtype) for table in world]
         first = [leaf[0] for leaf in self._batch(np.zeros((1, 2), int))]
         shapes = map(compilation.shapes_of, (self._world, self._constant, first))
-        self.signature = compilation.Signature(plan, len(job.stops), job.scratch, world_tree, next(shapes), structure, *shapes)
+        self.signature = compilation.Signature(
+            plan, len(job.stops), job.scratch, world_tree, next(shapes), structure, *shapes
+        )
         with jax.enable_x64():
             self.program = compilation.program(self.signature)
         self._prepared: dict[Any, tuple[Any, ...]] = {}
         self.tile_seconds = max(job.steps, 1) * plan.tiling.nanoseconds(job) * 1e-9 * (0.01 if plan.stride else 1)
-        self._tiles_per_call = int(np.clip(FIRST_CALL_SECONDS / self.tile_seconds, 1, self.program.plan.capacity))
+        self.tiles_per_call = int(np.clip(FIRST_CALL_SECONDS / self.tile_seconds, 1, self.program.plan.capacity))
         self._steps_per_call = math.ceil(max(job.steps, 1) * FIRST_CALL_SECONDS / self.tile_seconds)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -74,13 +79,16 @@ class Runner:
         readings = self.program.records.values | self.program.finals.values
         return readings[name].dtype if name in readings else np.dtype(np.int64)
 
+    @property
+    def bytes_per_run(self) -> int:
+        return sum(math.prod(shape) * self.dtype(name).itemsize for name, shape in self.shapes().items())
+
     def allocate(self, *runs: int) -> dict[str, np.ndarray]:
         return {name: np.zeros(runs + shape, self.dtype(name)) for name, shape in self.shapes().items()}
 
-    def pieces(self, tiles: int, seeds: range | None = None) -> list[Piece]:
-        """Boxes of at most ``tiles`` tiles that cover these seeds."""
-        seeds = range(len(self.job.seeds)) if seeds is None else seeds
-        count = len(self.setting_tiles)
+    def pieces(self, tiles: int) -> list[Piece]:
+        """Boxes of at most ``tiles`` tiles that cover the job."""
+        seeds, count = range(len(self.job.seeds)), len(self.setting_tiles)
         across = math.ceil(count / math.ceil(count / tiles))
         down = max(1, tiles // count) * self.tiling.seeds
         return [
@@ -91,15 +99,26 @@ class Runner:
 
     def small_pieces(self, threads: int) -> list[Piece]:
         """Pieces of one call each where runs are short, and enough of them to keep the threads evenly busy."""
-        return self.pieces(int(np.clip(self.tiling.count(self.job) // (4 * threads), 1, self._tiles_per_call)))
+        return self.pieces(int(np.clip(self.tiling.count(self.job) // (4 * threads), 1, self.tiles_per_call)))
 
     def settings(self, piece: Piece) -> np.ndarray:
-        return np.concatenate([self.setting_tiles[index] for index in piece.setting_tiles])
+        """The piece's settings, in ascending order."""
+        return np.sort(np.concatenate([self.setting_tiles[index] for index in piece.setting_tiles]))
+
+    def piece_of(self, settings: np.ndarray, seeds: range) -> Piece:
+        """The piece that holds these settings."""
+        tiles = np.flatnonzero(np.isin(self._padded_settings[:, 0], settings))
+        piece = Piece(range(tiles[0], tiles[-1] + 1), seeds) if tiles.size else Piece(range(1), seeds)
+        if not np.array_equal(self.settings(piece), settings):
+            raise ValueError(
+                "this unfinished study was cut into pieces by another version of gtdjax; finish it with that"
+            )
+        return piece
 
     def prepare(self, device: Any) -> tuple[Any, ...]:
         """Compile for a device, and put there what all tiles share."""
-        if device not in self._prepared:
-            with jax.enable_x64():
+        with _compiling, jax.enable_x64():
+            if device not in self._prepared:
                 blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.program.arguments[3])
                 shared = jax.device_put((tuple(self._world), tuple(self._constant), blank), device)
                 self._prepared[device] = (compilation.executable(self.signature, device), *shared)
@@ -110,7 +129,7 @@ class Runner:
         executable, world, constant, blank = self.prepare(device)
         corners = [(seed, tile) for seed in piece.seeds[:: self.tiling.seeds] for tile in piece.setting_tiles]
         while cursor.tiles < len(corners):
-            tiles = corners[cursor.tiles : cursor.tiles + self._tiles_per_call]
+            tiles = corners[cursor.tiles : cursor.tiles + self.tiles_per_call]
             call, reached = self._next_call(cursor, len(tiles))
             batch = self._batch(np.resize(tiles, (self.program.plan.capacity, 2)))
             started = time.perf_counter()

@@ -16,13 +16,29 @@ T = TypeVar("T")
 QUIET_SECONDS = 2.0
 
 
-def progress_bar(updates: int, progress: bool | None) -> tqdm:
+class Bar(tqdm):
+    """A progress bar over updates, which may span several simulations."""
+
+    announced = 0
+
+    def announce(self, updates: int) -> None:
+        """Count updates that later calls of ``expect`` will bring, so that the time left covers them."""
+        self.total += updates
+        self.announced += updates
+
+    def expect(self, updates: int) -> None:
+        covered = min(updates, self.announced)
+        self.total += updates - covered
+        self.announced -= covered
+
+
+def progress_bar(progress: bool | None) -> Bar:
     """With ``progress=None``, the bar shows in a terminal or in Jupyter once a run has lasted a moment."""
     watched = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
-    return tqdm(
-        total=updates,
+    return Bar(
+        total=0,
         disable=not (watched if progress is None else progress),
-        delay=QUIET_SECONDS if progress is None else 0,
+        delay=QUIET_SECONDS if progress is None else 1e-6,
         unit=" updates",
         unit_scale=True,
         dynamic_ncols=True,
@@ -68,6 +84,4 @@ def fill(runner: Runner, target: Target, devices: list[Any], bar: tqdm) -> None:
     def work(piece: Piece, device: Any) -> Generator[int]:
         return runner.run(piece, target, Cursor(), device)
 
-    for device in devices[: len(pieces)]:
-        runner.prepare(device)
     share(work, pieces, devices, bar)

@@ -67,7 +67,9 @@ class Tile:
         draw = jax.eval_shape(lambda: row(self.draw(0), 0))
         while shapes != wider:
             shapes = wider
-            wider = jax.tree.map(_wider, shapes, jax.eval_shape(lambda *given: self.step(*given, jnp.int64(0)), shapes, draw))
+            wider = jax.tree.map(
+                _wider, shapes, jax.eval_shape(lambda *given: self.step(*given, jnp.int64(0)), shapes, draw)
+            )
         return wider
 
     def _fold(self, run: Run, n: Array) -> dict[str, Any]:
@@ -128,4 +130,6 @@ def conform(tree: Any, like: Any) -> Any:
 
 
 def row(tree: Any, index: Any) -> Any:
-    return jax.tree.map(lambda leaf: lax.dynamic_index_in_dim(leaf, index, keepdims=False, allow_negative_indices=False), tree)
+    return jax.tree.map(
+        lambda leaf: lax.dynamic_index_in_dim(leaf, index, keepdims=False, allow_negative_indices=False), tree
+    )

@@ -56,7 +56,10 @@ def sample(problem: Any, steps: int, seed: int) -> Trajectory:
 def _walk_on(walk: RandomWalk, seed: Array, row: Array, first_block: Array) -> tuple[Array, ...]:
     def step(row: Array, draw: Any) -> tuple[Array, tuple[Array, Array]]:
         edge, reward = walk.next_edge(row, draw)
-        return gather(walk.columns.next_row, edge), (edge, gather(walk.columns.reward, edge) if reward is None else reward)
+        return gather(walk.columns.next_row, edge), (
+            edge,
+            gather(walk.columns.reward, edge) if reward is None else reward,
+        )
 
     def blocks(row: Array) -> Any:
         indices = first_block + jnp.arange(BLOCKS_PER_CALL)
@@ -85,7 +88,9 @@ def given_walk(problem: Problem, states: Any, actions: Any, rewards: Any, discou
     edges = _find_edges(problem, path.astype(np.int64), given)
     # A power of two of blocks lets trajectories of similar length share compiled code.
     blocks = 2 ** math.ceil(math.log2(max(steps / BLOCK, 8)))
-    padded = (np.resize(column, (blocks, BLOCK)) for column in (edges, given.get("rewards", problem.edges.reward[edges])))
+    padded = (
+        np.resize(column, (blocks, BLOCK)) for column in (edges, given.get("rewards", problem.edges.reward[edges]))
+    )
     columns = edge_columns(problem, path[:1].astype(int))
     return GivenWalk(columns, problem.features, np.int32(len(problem.edges.state)), *padded), steps
 
@@ -116,7 +121,11 @@ def _find_edges(problem: Problem, states: np.ndarray, given: dict[str, np.ndarra
         fits &= pays | (np.bincount(step, pays, len(wanted)) == 0)[step]
     step, edge = step[fits], edge[fits]
     chosen = edge[np.searchsorted(step, np.arange(len(wanted)))]
-    differences = {"actions": (edges.target, edges.behavior), "discounts": (edges.discount,), "rewards": (edges.reward,)}
+    differences = {
+        "actions": (edges.target, edges.behavior),
+        "discounts": (edges.discount,),
+        "rewards": (edges.reward,),
+    }
     unclear = {
         name: np.any([column[edge] != column[chosen[step]] for column in columns], 0)
         for name, columns in differences.items()

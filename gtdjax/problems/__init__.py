@@ -5,6 +5,7 @@ from gtdjax.problems.classic import baird, boyan, collision, four_loops, kolter,
 from gtdjax.problems.control import ControlProblem, control_garnet, maze
 from gtdjax.problems.garnets import garnet
 from gtdjax.problems.problem import Problem
+from gtdjax.problems.readers import read_tables
 from gtdjax.problems.rooms_task import rooms
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "kolter",
     "maze",
     "random_walk",
+    "read_tables",
     "rooms",
     "theta_two_theta",
     "two_state",

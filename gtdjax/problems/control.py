@@ -45,7 +45,9 @@ class ControlProblem:
         graph = scipy.sparse.csr_array((self.table.values, (state, next_state)), (self.n_states,) * 2)
         home = np.arange(self.n_states) == self.recurrent_state
         if not (returns := markov.reachable(graph.T.tocsr(), home)).all():
-            raise ValueError(f"recurrent_state {self.recurrent_state} cannot be reached from state {np.argmin(returns)}")
+            raise ValueError(
+                f"recurrent_state {self.recurrent_state} cannot be reached from state {np.argmin(returns)}"
+            )
         self.visited = markov.reachable(graph, home)
 
     @property

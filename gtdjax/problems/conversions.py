@@ -49,7 +49,9 @@ def gymnasium_table(env: Any) -> tuple[dict[int, dict[int, list[tuple]]], np.nda
 def gymnasium_edges(table: dict, target: Any, behavior: Any, discount: float, start: np.ndarray) -> Edges:
     """One edge for each outcome, so that outcomes with one next state keep their own rewards and endings."""
     shape = len(table), len(table[0])
-    outcomes = np.array([(s, a, *each) for s in range(shape[0]) for a in range(shape[1]) for each in table[s][a]], float)
+    outcomes = np.array(
+        [(s, a, *each) for s in range(shape[0]) for a in range(shape[1]) for each in table[s][a]], float
+    )
     state, action, next_state = outcomes[:, [0, 1, 3]].T.astype(np.int64)
     sums = np.bincount(state * shape[1] + action, outcomes[:, 2])
     Table("the probabilities of env.P", (*shape, 1), np.arange(len(sums)), sums).stochastic()

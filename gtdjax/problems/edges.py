@@ -76,7 +76,9 @@ def chain_edges(target: Any, behavior: Any, rewards: Any, discount: Any, reward_
     )
 
 
-def policies(target: Any, behavior: Any, shape: tuple[int, ...], terminal: np.ndarray | None = None) -> tuple[Table, Table]:
+def policies(
+    target: Any, behavior: Any, shape: tuple[int, ...], terminal: np.ndarray | None = None
+) -> tuple[Table, Table]:
     """π and μ. Their rows for terminal states may be empty."""
     needed = True if terminal is None else ~terminal
     mu = Table.read("behavior", behavior).shaped(shape).stochastic(needed)

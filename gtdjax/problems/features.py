@@ -6,6 +6,8 @@ import numpy as np
 
 from gtdjax.core.checks import in_range, real_array, whole
 
+__all__ = ["aggregation", "gaussian", "radial", "random_binary", "tabular", "tile_coding"]
+
 
 def tabular(states: int) -> np.ndarray:
     """One indicator for each state: Φ = I."""

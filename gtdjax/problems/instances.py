@@ -16,9 +16,12 @@ MAX_SEEDS = 100_000_000
 
 def read_seeds(seeds: Any) -> np.ndarray:
     """The seeds, from a count or a list."""
-    if not isinstance(seeds, Iterable) or getattr(seeds, "ndim", 1) == 0:
+    if isinstance(seeds, str) or not isinstance(seeds, Iterable) or getattr(seeds, "ndim", 1) == 0:
         return np.arange(whole("seeds", seeds, 1, MAX_SEEDS))
-    given = np.array([whole("each of seeds", seed, 0, 2**63 - 1) for seed in seeds], np.int64)
+    if isinstance(seeds, np.ndarray) and seeds.ndim == 1 and seeds.dtype.kind == "i" and (seeds >= 0).all():
+        given = seeds.astype(np.int64)
+    else:
+        given = np.array([whole("each of seeds", seed, 0, 2**63 - 1) for seed in seeds], np.int64)
     distinct, counts = np.unique(given, return_counts=True)
     if not given.size:
         raise ValueError("seeds is empty")

@@ -206,7 +206,11 @@ class OnlineActorCritic(Controller):
 
     def _bind(self, instances: Instances) -> Self:
         actor = stepsizes.checked("actor_stepsize", self.actor_stepsize)
-        return super()._bind(instances)._with(features=policies.bind_features(self.features, instances), actor_stepsize=actor)
+        return (
+            super()
+            ._bind(instances)
+            ._with(features=policies.bind_features(self.features, instances), actor_stepsize=actor)
+        )
 
     def stepsizes(self, count: Array, dtype: Any = float) -> dict[str, Array]:
         rates = super().stepsizes(count, dtype)
@@ -222,7 +226,9 @@ class OnlineActorCritic(Controller):
 
     def _phi(self, state: Any, dtype: Any) -> Array:
         state = jnp.asarray(state)
-        return (one_hot(state, self.critic_size) if self.features is None else lookup_row(self.features, state)).astype(dtype)
+        return (one_hot(state, self.critic_size) if self.features is None else lookup_row(self.features, state)).astype(
+            dtype
+        )
 
     def _first_extra(self, state: State) -> Any:
         return jnp.zeros_like(state.critic)

@@ -139,6 +139,10 @@ class Evaluator(Algorithm):
         raise ValueError(f"{type(self).__name__} defines no mean_directions, so its theory is unknown")
 
     @property
+    def has_mean_directions(self) -> bool:
+        return type(self).mean_directions is not Evaluator.mean_directions
+
+    @property
     def aim(self) -> Aim:
         return Aim()
 

@@ -15,7 +15,11 @@ from gtdjax.core import jaxprs
 from gtdjax.core.checks import number
 from gtdjax.core.parts import Part, describe, static
 from gtdjax.core.sweeps import Sweep, select
-from gtdjax.rules.lanes import per_run
+from gtdjax.rules.lanes import per_run, unbatched
+
+FACTORISATIONS = frozenset(
+    ("cholesky", "eig", "eigh", "geqrf", "householder_product", "lu", "qr", "schur", "svd", "triangular_solve")
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Code:
 
     function: Callable[..., Any] = dataclasses.field(compare=False)
     fingerprint: str
+    factorises: bool = False
 
 
 class Function(Part):
@@ -54,7 +59,13 @@ class Function(Part):
         return self.code.function(*arguments, **self.keywords)
 
     def in_lanes(self, depth: int, *arguments: Any) -> Any:
-        return per_run(Function.__call__, depth, self, *arguments)
+        return self.mapped(Function.__call__, depth, *arguments)
+
+    def mapped(self, use: Callable[..., Any], depth: int, *arguments: Any, shared: Any = False) -> Any:
+        """``use(self, *arguments)`` in each lane."""
+        return per_run(
+            unbatched(use) if self.code.factorises and depth else use, depth, self, *arguments, shared=shared
+        )
 
     def gradient(self, point: Array) -> Array:
         """The gradient of a function of one vector, in each lane."""
@@ -64,7 +75,7 @@ class Function(Part):
             # Autodiff gives 0/0 at the origin for smooth functions written with a norm.
             return jnp.where((point == 0) & jnp.isnan(gradient), 0, gradient)
 
-        return per_run(one_run, point.ndim - 1, self, point)
+        return self.mapped(one_run, point.ndim - 1, point)
 
     def first_cell(self) -> "Function":
         return select(self, dict.fromkeys(Sweep.of(self).dims, 0))
@@ -85,7 +96,8 @@ class Function(Part):
         if shape is not None and getattr(result, "shape", None) != shape:
             wanted = f"an array of shape {shape}" if shape else "one number"
             raise ValueError(f"{name} must return {wanted}, but its shape is {jax.tree.map(np.shape, result)}")
-        return self._with(code=Code(self.code.function, jaxprs.digest(jaxpr)))
+        factorises = any(equation.primitive.name in FACTORISATIONS for equation in jaxprs.equations(jaxpr))
+        return self._with(code=Code(self.code.function, jaxprs.digest(jaxpr), factorises))
 
     def __repr__(self) -> str:
         function = getattr(self.code.function, "func", self.code.function)

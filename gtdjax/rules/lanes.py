@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from gtdjax.rules import hints
 
@@ -81,6 +81,15 @@ def one_hot(index: Any, length: int) -> Array:
     """Whether each position along a new first axis is ``index``."""
     index = jnp.asarray(index)
     return with_lanes(jnp.arange(length, dtype=index.dtype), index.ndim + 1) == index[None]
+
+
+def unbatched(function: Callable[..., Any]) -> Callable[..., Any]:
+    """``function``, which factorises a matrix, applied to one run at a time on a CPU even under ``vmap``.
+
+    There a batched factorisation waits for the thread pool that it runs on, and two at once can deadlock.
+    """
+    one_by_one = jax.custom_batching.sequential_vmap(function)
+    return lambda *arguments: lax.platform_dependent(*arguments, cpu=one_by_one, default=function)
 
 
 def per_run(function: Callable[..., Any], depth: int, *arguments: Any, shared: Any = False) -> Any:

@@ -138,7 +138,9 @@ class LinearAlgorithm(Evaluator):
 
     def _advance(self, vectors: Any, rates: Any, directions: list[Direction], state: State) -> tuple[Any, Any]:
         plain = self.optimizer is None
-        scaled = [[(rate * c if plain else c, v) for c, v in terms] for rate, terms in zip(rates, directions, strict=True)]
+        scaled = [
+            [(rate * c if plain else c, v) for c, v in terms] for rate, terms in zip(rates, directions, strict=True)
+        ]
         numbers = hints.once([[jnp.asarray(c, state.theta.dtype) for c, _ in terms] for terms in scaled])
         products = [
             [c * v for c, (_, v) in zip(row, terms, strict=True)] for row, terms in zip(numbers, scaled, strict=True)
@@ -213,7 +215,10 @@ class GradientTD(LinearAlgorithm):
 
     def stepsizes(self, count: Array, dtype: Any = float) -> dict[str, Array]:
         alpha = super().stepsizes(count, dtype)["alpha"]
-        return {"alpha": alpha, "beta": self.eta * alpha if self.beta is None else stepsizes.at(self.beta, count, dtype)}
+        return {
+            "alpha": alpha,
+            "beta": self.eta * alpha if self.beta is None else stepsizes.at(self.beta, count, dtype),
+        }
 
     def hyperparameters(self) -> dict[str, Any]:
         derived = self.eta is not None and not isinstance(self.alpha, stepsizes.Schedule)

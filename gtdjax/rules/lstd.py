@@ -10,8 +10,14 @@ from gtdjax.core.parts import Number, static
 from gtdjax.rules import hints
 from gtdjax.rules.algorithm import Evaluator
 from gtdjax.rules.gtd import TD
+from gtdjax.rules.lanes import per_run, unbatched
 from gtdjax.rules.regularizers import Ridge
 from gtdjax.rules.traces import Emphasis, Sample, Traces, TraceState
+
+
+def _solve(A: Array, b: Array, ridge: Array) -> Array:
+    # Rounding in the sums must not pass for rank when the features are dependent.
+    return jnp.linalg.pinv(ridge * jnp.eye(len(b), dtype=b.dtype) - A, rtol=float(jnp.finfo(b.dtype).eps) ** 0.7) @ b
 
 
 class LSTDState(NamedTuple):
@@ -25,11 +31,7 @@ class LSTDState(NamedTuple):
 
     @property
     def theta(self) -> Array:
-        identity = jnp.eye(len(self.b), dtype=self.b.dtype).reshape(self.A.shape[:2] + (1,) * self.count.ndim)
-        matrix = jnp.moveaxis(self.ridge * self.count.astype(self.b.dtype) * identity - self.A, (0, 1), (-2, -1))
-        # Rounding in the sums must not pass for rank when the features are dependent.
-        inverse = jnp.linalg.pinv(matrix, rtol=float(jnp.finfo(matrix.dtype).eps) ** 0.7)
-        return jnp.sum(jnp.moveaxis(inverse, (-1, -2), (0, 1)) * self.b[:, None], 0)
+        return per_run(unbatched(_solve), self.count.ndim, self.A, self.b, self.ridge * self.count.astype(self.b.dtype))
 
     @property
     def x(self) -> Array:

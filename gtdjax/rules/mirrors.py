@@ -18,7 +18,7 @@ from gtdjax.core.sweeps import Sweep, select
 from gtdjax.problems.instances import Instances
 from gtdjax.rules import hints, roots
 from gtdjax.rules.functions import Function
-from gtdjax.rules.lanes import dot, per_run, power, total
+from gtdjax.rules.lanes import dot, power, total
 from gtdjax.rules.projections import beyond_rounding
 
 __all__ = ["Custom", "Mirror", "QNorm"]
@@ -151,10 +151,10 @@ class Custom(Mirror):
         return self.psi.in_lanes(dual.ndim - 1, dual), self.psi.gradient(dual)
 
     def to_dual(self, theta: Array) -> Array:
-        return per_run(_invert, theta.ndim - 1, self.psi, theta)
+        return self.psi.mapped(_invert, theta.ndim - 1, theta)
 
     def nearest(self, dual: Array, outside: Array) -> Array:
-        return per_run(_project, dual.ndim - 1, self.psi, self.level, dual, outside)
+        return self.psi.mapped(_project, dual.ndim - 1, self.level, dual, outside)
 
     def bind(self, instances: Instances) -> Self:
         origin = np.zeros(instances.first.n_features)

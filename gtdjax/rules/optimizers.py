@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array
 
 from gtdjax.rules.functions import Function
-from gtdjax.rules.lanes import per_run
 
 
 def read(optimizer: Any) -> Function | None:
@@ -33,17 +32,17 @@ def init(optimizer: Function, vector: Array) -> Any:
         return optimizer(1.0).init(vector)
 
     shapes = jax.eval_shape(one_run, jax.tree.map(lambda _: 1.0, optimizer), vector[(..., *[0] * (vector.ndim - 1))])
-    return per_run(one_run, vector.ndim - 1, optimizer, vector, shared=_counters(shapes))
+    return optimizer.mapped(one_run, vector.ndim - 1, vector, shared=_counters(shapes))
 
 
 def step(optimizer: Function, rate: Array, vector: Array, direction: Array, state: Any) -> tuple[Array, Any]:
     """The vector after one step along ``direction``, which is minus the gradient, and the optimiser's state."""
-    arguments = (_step, vector.ndim - 1, optimizer, rate, vector, direction, state)
+    arguments = (_step, vector.ndim - 1, rate, vector, direction, state)
     try:
         # A step count kept once for all lanes saves Adam two powers in each.
-        return per_run(*arguments, shared=(False, _counters(state)))
+        return optimizer.mapped(*arguments, shared=(False, _counters(state)))
     except ValueError:
-        return per_run(*arguments)
+        return optimizer.mapped(*arguments)
 
 
 def _counters(state: Any) -> Any:

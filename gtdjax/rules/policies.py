@@ -95,7 +95,9 @@ class Softmax(Policy):
 
     def bind(self, instances: Instances) -> Self:
         if self.by_action and self.features.shape[1] != instances.first.n_actions:
-            raise ValueError(f"policy has {self.features.shape[1]} actions, but the problem has {instances.first.n_actions}")
+            raise ValueError(
+                f"policy has {self.features.shape[1]} actions, but the problem has {instances.first.n_actions}"
+            )
         return super().bind(instances)._with(features=bind_features(self.features, instances))
 
     @property
@@ -151,12 +153,17 @@ class BinaryNetwork(Policy):
 
     def bind(self, instances: Instances) -> Self:
         if (actions := instances.first.n_actions).bit_count() != 1 or actions == 1:
-            raise ValueError(f"policy spells its action in binary, so it has 2, 4, 8, … actions; the problem has {actions}")
+            raise ValueError(
+                f"policy spells its action in binary, so it has 2, 4, 8, … actions; the problem has {actions}"
+            )
         return super().bind(instances)._with(features=bind_features(self.features, instances))
 
     @property
     def _shapes(self) -> list[tuple[int, int]]:
-        inputs = [self.states if self.features is None else self.features.shape[1], *(units + 1 for units in self.hidden)]
+        inputs = [
+            self.states if self.features is None else self.features.shape[1],
+            *(units + 1 for units in self.hidden),
+        ]
         return list(zip((*self.hidden, self.actions.bit_length() - 1), inputs, strict=True))
 
     @property
@@ -172,28 +179,39 @@ class BinaryNetwork(Policy):
         return [part.reshape(*shape, *theta.shape[1:]) for part, shape in zip(parts, self._shapes, strict=True)]
 
     def _inputs(self, state: Array, dtype: Any) -> Array:
-        return (one_hot(state, self.states) if self.features is None else lookup_row(self.features, state)).astype(dtype)
+        return (one_hot(state, self.states) if self.features is None else lookup_row(self.features, state)).astype(
+            dtype
+        )
 
     def act(self, theta: Array, state: Array, uniforms: Array) -> tuple[Array, Array]:
         inputs, scores = hints.once(self._inputs(state, theta.dtype)), []
         for weights in self._layers(theta):
             chance = hints.once(jax.nn.sigmoid(hints.once(total(jnp.swapaxes(weights * inputs, 0, 1)))))
-            fired, uniforms = hints.once((uniforms[: len(chance)] < chance).astype(theta.dtype)), uniforms[len(chance) :]
+            fired, uniforms = (
+                hints.once((uniforms[: len(chance)] < chance).astype(theta.dtype)),
+                uniforms[len(chance) :],
+            )
             scores.append(((fired - chance)[:, None] * inputs).reshape(-1, *fired.shape[1:]))
             inputs = hints.once(jnp.concatenate([fired, jnp.ones_like(fired[:1])]))
-        return total(fired * with_lanes(2.0 ** np.arange(len(fired)), fired.ndim)).astype(jnp.int32), jnp.concatenate(scores)
+        return total(fired * with_lanes(2.0 ** np.arange(len(fired)), fired.ndim)).astype(jnp.int32), jnp.concatenate(
+            scores
+        )
 
     def probabilities(self, theta: Array, state: Array) -> Array:
         """Exactly, by summing over the firing patterns of the hidden layers."""
         if max(self.hidden, default=0) > MAX_HIDDEN_UNITS:
-            raise ValueError(f"exact quantities sum over firing patterns, so hidden layers have at most {MAX_HIDDEN_UNITS} units")
+            raise ValueError(
+                f"exact quantities sum over firing patterns, so hidden layers have at most {MAX_HIDDEN_UNITS} units"
+            )
 
         def one_run(network: BinaryNetwork, theta: Array, state: Array) -> Array:
             patterns, chances = network._inputs(state, theta.dtype)[None], jnp.ones(1, theta.dtype)
             for weights in network._layers(theta):
                 firing = (np.arange(2 ** len(weights))[:, None] >> np.arange(len(weights)) & 1).astype(theta.dtype)
                 potential = patterns @ weights.T
-                chances = chances @ jnp.exp(potential @ firing.T - jnp.sum(jax.nn.softplus(potential), 1, keepdims=True))
+                chances = chances @ jnp.exp(
+                    potential @ firing.T - jnp.sum(jax.nn.softplus(potential), 1, keepdims=True)
+                )
                 patterns = jnp.column_stack([firing, jnp.ones(len(firing), theta.dtype)])
             return chances
 
@@ -234,4 +252,4 @@ class Custom(Policy):
             return pullback(jnp.where(one_hot(action, self.actions), 1 / chances, 0))[0]
 
         action = hints.once(_choose(hints.once(self.probabilities(theta, state)), uniforms[0]))
-        return action, per_run(score, theta.ndim - 1, self.function, theta, state, action)
+        return action, self.function.mapped(score, theta.ndim - 1, theta, state, action)

@@ -49,12 +49,17 @@ class Catalogue:
         return self.last_values() | {name: builders[name]() for name in self.statistics}
 
     @functools.cached_property
-    def example_state(self) -> Any:
-        """The shapes of one run's state."""
+    def example(self) -> tuple[World, Any]:
+        """The world and the algorithm of one run."""
         algorithm = select(self.algorithm, dict.fromkeys(Sweep.of(self.algorithm).dims, 0))
+        return self.world(Instances(self.instances.problems[:1])), algorithm
+
+    @functools.cached_property
+    def example_state(self) -> Any:
+        """Zeros shaped like one run's state."""
         with jax.enable_x64():
-            world = self.world(Instances(self.instances.problems[:1]))
-            return jax.eval_shape(lambda w, a, seed: w.start(a, seed, jnp.int32(0))[1], world, algorithm, np.int64(0))
+            shapes = jax.eval_shape(lambda w, a, seed: w.start(a, seed, jnp.int32(0))[1], *self.example, np.int64(0))
+        return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
 
     def record_builders(self) -> Builders:
         theta = measures.Vector("theta")
@@ -165,4 +170,9 @@ class EvaluationCatalogue(Catalogue):
         solution = self.solution.unbiased
         if not solution.estimated:
             return {}
-        return {"theta_opt": solution.theta, "theta_opt_se": solution.theta_se, "A_se": solution.A_se, "b_se": solution.b_se}
+        return {
+            "theta_opt": solution.theta,
+            "theta_opt_se": solution.theta_se,
+            "A_se": solution.A_se,
+            "b_se": solution.b_se,
+        }

@@ -11,7 +11,7 @@ from gtdjax.engine.control_world import ControlWorld
 from gtdjax.engine.probes import Probe
 from gtdjax.engine.worlds import World
 from gtdjax.problems.instances import Instances
-from gtdjax.rules.lanes import per_run
+from gtdjax.rules.lanes import per_run, unbatched
 from gtdjax.simulation.catalogue import Builders, Catalogue
 from gtdjax.simulation.measures import Measure, Scalar
 
@@ -37,22 +37,21 @@ class Exact(Measure):
 
     def _of_one_run(self, theta: Array, critic: Array) -> Array:
         home = (jnp.arange(len(self.rewards)) == self.algorithm.home).astype(self.rewards.dtype)
-
-        def system(theta: Array) -> Array:
-            # (I − P + 1e*ᵀ)g = r gives g = h + η, and stays well conditioned when the policy shuns x*.
-            policy = self.algorithm.policy.table(theta.astype(home.dtype))
-            return jnp.eye(len(home)) - jnp.sum(policy[..., None] * self.transitions, 1) + home
-
-        def eta(theta: Array) -> Array:
-            return home @ jnp.linalg.solve(system(theta), self.rewards)
-
+        table, pullback = jax.vjp(self.algorithm.policy.table, theta.astype(home.dtype))
+        # (I − P + 1e*ᵀ)g = r gives g = h + η, and stays well conditioned when the policy shuns x*.
+        system = jnp.eye(len(home)) - jnp.sum(table[..., None] * self.transitions, 1) + home
         if self.quantity == "average_reward":
-            return eta(theta)
+            return home @ unbatched(jnp.linalg.solve)(system, self.rewards)
+        shifted, occupancy = unbatched(_solve_both_ways)(system, self.rewards, home)
         if self.quantity == "gradient_norm":
-            return jnp.linalg.norm(jax.grad(eta)(theta))
-        factors = jax.scipy.linalg.lu_factor(system(theta))
-        gap = self.algorithm.values(critic) - jax.scipy.linalg.lu_solve(factors, self.rewards)
-        return jnp.sqrt(jnp.abs(jax.scipy.linalg.lu_solve(factors, home, trans=1)) @ (gap - home @ gap) ** 2)
+            return jnp.linalg.norm(pullback(occupancy[:, None] * (self.transitions @ shifted))[0])  # (A.1)
+        gap = self.algorithm.values(critic) - shifted
+        return jnp.sqrt(jnp.abs(occupancy) @ (gap - home @ gap) ** 2)
+
+
+def _solve_both_ways(matrix: Array, right: Array, left: Array) -> tuple[Array, Array]:
+    factors = jax.scipy.linalg.lu_factor(matrix)
+    return jax.scipy.linalg.lu_solve(factors, right), jax.scipy.linalg.lu_solve(factors, left, trans=1)
 
 
 class ControlCatalogue(Catalogue):
@@ -82,4 +81,8 @@ class ControlCatalogue(Catalogue):
         }
 
     def last_values(self) -> dict[str, Probe]:
-        return super().last_values() | {"final_critic": Critic("critic"), "final_eta": Scalar("eta"), "cycles": Scalar("cycles")}
+        return super().last_values() | {
+            "final_critic": Critic("critic"),
+            "final_eta": Scalar("eta"),
+            "cycles": Scalar("cycles"),
+        }

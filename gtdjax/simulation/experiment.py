@@ -110,7 +110,9 @@ def _check_stepsizes(catalogue: Catalogue) -> None:
         values = np.asarray(rate)
         if not (good := np.isfinite(values) & (values >= 0)).all():
             index = np.unravel_index(np.argmin(good), good.shape)
-            raise ValueError(f"{name} must be finite and not negative, but is {values[index]} at step {counts[index[0]]}")
+            raise ValueError(
+                f"{name} must be finite and not negative, but is {values[index]} at step {counts[index[0]]}"
+            )
         smallest = values[values > 0].min(initial=math.inf)
         if request.dtype == np.float32 and smallest * catalogue.gain < FLOAT32_SMALLEST_STEP:
             raise ValueError(

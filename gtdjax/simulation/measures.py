@@ -154,13 +154,13 @@ class UserMeasure(Measure):
         wrapped = Function.of(f"record {name!r}", function)
         parameters = inspect.signature(function).parameters.values()
         reads = tuple(p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD)
-        known = [field for field in ("theta", "x", "trace", "critic", "eta", "count") if hasattr(example, field)]
+        known = [field for field in ("theta", "x", "trace", "critic", "eta", "count") if hasattr(type(example), field)]
         if not reads or not set(reads) <= {*known, "state"}:
             if len(reads) > 1:
                 raise ValueError(f"record {name!r} takes {', '.join(reads)}, but can read {', '.join(known)} or state")
             reads = ("theta",)
-        examples = [example if field == "state" else getattr(example, field) for field in reads]
-        return cls(wrapped.checked(f"record {name!r}", None, *examples), reads)
+        checked = wrapped.checked(f"record {name!r}", None, example, call=lambda own, state: cls(own, reads)(state))
+        return cls(checked, reads)
 
     def __call__(self, state: Any) -> Array:
         arguments = (state if field == "state" else getattr(state, field) for field in self.reads)

@@ -91,7 +91,9 @@ def _read_record(record: Any) -> dict[str, Any]:
         elif getattr(entry, "__name__", "<").isidentifier():
             named = {entry.__name__: entry}
         else:
-            raise ValueError(f"record takes names, named functions, and dicts such as {{'name': function}}; got {entry!r}")
+            raise ValueError(
+                f"record takes names, named functions, and dicts such as {{'name': function}}; got {entry!r}"
+            )
         for name, function in named.items():
             if records.setdefault(name, function) is not function:
                 raise ValueError(f"record names {name!r} twice")

@@ -2,12 +2,14 @@
 
 import functools
 import importlib.metadata
+import json
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 import gtdjax
+from gtdjax.core.datasets import Sizes
 from gtdjax.engine.runner import Runner
 from gtdjax.simulation.experiment import Experiment
 
@@ -18,11 +20,13 @@ def versions() -> dict[str, str]:
     return {"gtdjax_version": gtdjax.__version__, **libraries}
 
 
-def variables(runners: dict[Any, Runner]) -> dict[str, dict[str, int]]:
+def variables(runners: dict[Any, Runner]) -> Sizes:
     """For each result of one run, the size of each of its dimensions."""
     first, *others = runners.values()
     if any(other.shapes() != first.shapes() for other in others):
-        raise ValueError("the algorithms' results differ in shape, so they cannot share a Dataset; simulate them apart")
+        raise ValueError(
+            "the algorithms' θ or critics differ in length, so they cannot share a result; simulate them apart"
+        )
     operands, sizes = first.job.operands, {}
     for name, shape in first.shapes().items():
         probe = operands.records.get(name) or operands.finals.get(name)
@@ -40,7 +44,7 @@ def run_sizes(experiment: Experiment) -> dict[str, int]:
     return named | dict(zip(sweep.dims, sweep.shape, strict=True)) | {"seed": len(experiment.request.seeds)}
 
 
-def frame(experiment: Experiment, sizes: dict[str, dict[str, int]], device: Any) -> xr.Dataset:
+def frame(experiment: Experiment, sizes: Sizes, device: str) -> xr.Dataset:
     """The result without its runs."""
     request, dims = experiment.request, {dim for own in sizes.values() for dim in own}
     if clash := experiment.sweep.axes.keys() & {*dims, *sizes, "diverged"}:
@@ -55,14 +59,6 @@ def frame(experiment: Experiment, sizes: dict[str, dict[str, int]], device: Any)
             coords[f"{name}_resolved" if name in coords or name in sizes else name] = value
     references = {name: catalogue.reference_values() for name, catalogue in experiment.catalogues.items()}
     return xr.Dataset(_across_algorithms(references), coords, _attributes(experiment, device))
-
-
-def filled(frame: xr.Dataset, runs: dict[str, int], sizes: dict[str, dict[str, int]], arrays: Any) -> xr.Dataset:
-    """``frame`` with the runs' values."""
-    data = {name: xr.Variable((*runs, *own), arrays[name]) for name, own in sizes.items()}
-    diverged_at = data.pop("diverged_at")
-    data |= {"diverged": diverged_at >= 0, "diverged_at": diverged_at}
-    return xr.Dataset(data | {name: frame.variables[name] for name in frame.data_vars}, frame.coords, frame.attrs)
 
 
 def _same(value: xr.Variable, labels: xr.Variable) -> bool:
@@ -90,7 +86,7 @@ def _across_algorithms(values: dict[Any, dict[str, xr.DataArray]]) -> dict[str, 
     return joined
 
 
-def _attributes(experiment: Experiment, device: Any) -> dict[str, Any]:
+def _attributes(experiment: Experiment, device: str) -> dict[str, Any]:
     request, instances = experiment.request, experiment.instances
     algorithms = (repr(each) if name is None else f"{name}: {each!r}" for name, each in experiment.given.items())
     settings = {
@@ -101,6 +97,9 @@ def _attributes(experiment: Experiment, device: Any) -> dict[str, Any]:
         "dtype": request.dtype.name,
         "window": request.window and list(request.window),
         "segment": request.segment,
-        "device": device.device_kind,
+        "device": device,
+        "axes": None
+        if None in experiment.given
+        else json.dumps({name: job.sweep.dims for name, job in experiment.jobs.items()}),
     }
     return {name: value for name, value in settings.items() if value is not None} | versions()

@@ -1,17 +1,14 @@
 """The entry points that run algorithms."""
 
-import math
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
-from gtdjax.engine import devices, threads
-from gtdjax.engine.runner import Runner, Target
+from gtdjax.engine import threads
 from gtdjax.engine.trajectories import given_walk
 from gtdjax.problems.problem import Problem
-from gtdjax.simulation import results
-from gtdjax.simulation.experiment import Experiment, require_result_memory
+from gtdjax.simulation import cluster, in_memory, on_disk
+from gtdjax.simulation.experiment import Experiment
 from gtdjax.simulation.request import DEFAULT_RECORD, DEFAULT_STATISTICS, Request
 
 
@@ -26,12 +23,15 @@ def simulate(
     window: tuple[int, int] | None = None,
     statistics: Any = DEFAULT_STATISTICS,
     dtype: Any = "float64",
+    out: Any = None,
+    client: Any = None,
     progress: bool | None = None,
+    shard: tuple[int, int] | None = None,
     epsilon: Any = None,
     segment: int | None = None,
     thresholds: Any = None,
     tile: tuple[int, int] | None = None,
-) -> xr.Dataset:
+) -> Any:
     """Run an algorithm for every seed and every setting of its axes.
 
     Args:
@@ -43,6 +43,9 @@ def simulate(
         at: n for step 0 and the ends of n even intervals, or a list of steps.
         window: (start, stop), to take ``statistics`` over every iterate with start ≤ n < stop.
         dtype: ``"float64"`` or ``"float32"``.
+        out: a folder to store the result in as it is computed. Running again does only what is missing.
+        client: a ``dask.distributed.Client`` on whose workers to run.
+        shard: (i, n) to compute part i of n into ``out``. The result is None until all parts are finished.
         progress: whether to show a progress bar. By default a long run shows one in a terminal or in Jupyter.
         epsilon, segment, thresholds: for the statistics ``time_within``, ``segments_within`` and ``trace_tail``.
         tile: (seeds, settings) that one kernel advances together. It changes only the speed and the rounding.
@@ -69,9 +72,20 @@ def simulate(
         thresholds=thresholds,
         tile=tile,
     )
-    experiment = Experiment.plan(problem, algorithm, request)
-    with threads.progress_bar(experiment.updates, progress) as bar:
-        return run_in_memory(experiment, bar)
+    with threads.progress_bar(progress) as bar:
+        return run(problem, algorithm, request, bar, out, client, shard)
+
+
+def run(
+    problem: Any, algorithm: Any, request: Request, bar: Any, out: Any, client: Any, shard: Any
+) -> xr.Dataset | None:
+    if client is not None:
+        cluster.check_client(client)
+    if out is not None:
+        return on_disk.run(problem, algorithm, request, out, client, shard, bar)
+    if shard is not None:
+        raise ValueError("shard needs out, the folder that all shards write to")
+    return in_memory.run(Experiment.plan(problem, algorithm, request), bar, client)
 
 
 def replay(
@@ -98,33 +112,5 @@ def replay(
     walk, steps = given_walk(problem, states, actions, rewards, discounts)
     request = Request.read(steps=steps, seeds=1, record=record, at=max(steps, 1))
     experiment = Experiment.plan(problem, algorithm, request, world=walk)
-    with threads.progress_bar(experiment.updates, None) as bar:
-        return run_in_memory(experiment, bar).isel(seed=0, drop=True)
-
-
-def runners_for(experiment: Experiment, workers: list[Any]) -> dict[Any, Runner]:
-    tile = experiment.request.tile
-    return {name: Runner(job, devices.plan(job, workers, tile)) for name, job in experiment.jobs.items()}
-
-
-def run_in_memory(experiment: Experiment, bar: Any) -> xr.Dataset:
-    workers = devices.workers()
-    runners = runners_for(experiment, workers)
-    sizes, runs, first = results.variables(runners), results.run_sizes(experiment), next(iter(runners.values()))
-    frame = results.frame(experiment, sizes, workers[0])
-    bytes_per_run = sum(math.prod(shape) * first.dtype(name).itemsize for name, shape in first.shapes().items())
-    require_result_memory(len(runners) * experiment.sweep.size, experiment.request, bytes_per_run)
-
-    sweep, seeds = experiment.sweep, len(experiment.request.seeds)
-    arrays = first.allocate(len(runners), sweep.size, seeds)
-    for index, runner in enumerate(runners.values()):
-        own = {name: array[index] for name, array in arrays.items()}
-        # An algorithm that lacks some axes runs once, at their first values, and is copied along them.
-        cells = sweep.cells_of(runner.job.sweep)
-        rows = np.unique(cells, return_index=True)[1]
-        threads.fill(runner, Target(own, rows), workers, bar)
-        for row in np.setdiff1d(np.arange(sweep.size), rows):
-            for array in own.values():
-                array[row] = array[rows[cells[row]]]
-    shaped = {name: array.reshape(*runs.values(), *array.shape[3:]) for name, array in arrays.items()}
-    return results.filled(frame, runs, sizes, shaped)
+    with threads.progress_bar(None) as bar:
+        return in_memory.run(experiment, bar).isel(seed=0, drop=True)

@@ -117,7 +117,10 @@ def state_dependent(case: Case) -> Finding:
 def bounded_traces(case: Case) -> Finding:
     bounded = tails.traces_bounded(case.problem, case.algorithm.traces)
     if bounded is False:
-        return Finding(False, f"the traces are unbounded, with tail index {tails.tail_index(case.problem, case.algorithm.traces):.4g}")
+        return Finding(
+            False,
+            f"the traces are unbounded, with tail index {tails.tail_index(case.problem, case.algorithm.traces):.4g}",
+        )
     return Finding(bounded, "the traces are bounded" if bounded else "a user's λ rule may not bound the traces")
 
 
@@ -143,7 +146,9 @@ def _in_span(case: Case, name: str) -> Finding:
     first = getattr(case.algorithm, name, None)
     outside = 0.0 if first is None else float(np.linalg.norm(basis(case.problem).null @ first))
     holds = first is None or outside <= 1e-9 * np.linalg.norm(first)
-    return Finding(bool(holds), f"{name} lies " + ("in" if holds else f"{outside:.3g} from") + " the span of the features")
+    return Finding(
+        bool(holds), f"{name} lies " + ("in" if holds else f"{outside:.3g} from") + " the span of the features"
+    )
 
 
 x0_in_span = _condition("x₀ in the span", "x0")(lambda case: _in_span(case, "x0"))
@@ -158,7 +163,9 @@ def _missing_bounds(algorithm: Any) -> list[str]:
 @_condition("constraints", "theta_radius", "x_radius", "mirror")
 def constrained(case: Case) -> Finding:
     missing = _missing_bounds(case.algorithm)
-    return Finding(not missing, f"needs a finite {' and '.join(missing)}" if missing else "the iterates are constrained")
+    return Finding(
+        not missing, f"needs a finite {' and '.join(missing)}" if missing else "the iterates are constrained"
+    )
 
 
 @_condition("no constraints", "theta_radius", "x_radius")
@@ -180,7 +187,9 @@ def largest_x(case: Case, radius: float) -> float:
         return multiplier * radius**2 + c @ c + np.sum(pulls / (squares[-1] - squares + np.exp(log_gap)))
 
     widest = np.log(np.sqrt(pulls.sum()) / radius + 1e-14 * squares[-1] + 1e-200)
-    return float(np.sqrt(scipy.optimize.minimize_scalar(dual, bounds=(widest - 60, widest + 1), options={"xatol": 1e-9}).fun))
+    return float(
+        np.sqrt(scipy.optimize.minimize_scalar(dual, bounds=(widest - 60, widest + 1), options={"xatol": 1e-9}).fun)
+    )
 
 
 def _about(case: Case, figure: float) -> str:
@@ -231,7 +240,9 @@ def level_large_enough(case: Case) -> Finding:
 @_condition("unique optimum", *LIMIT)
 def unique_optimum(case: Case) -> Finding:
     flat = len(case.optimum(mirror=None).null)
-    return Finding(not flat, f"J + p is flat in {flat} direction(s); add a regulariser" if flat else "J + p has one minimum")
+    return Finding(
+        not flat, f"J + p is flat in {flat} direction(s); add a regulariser" if flat else "J + p has one minimum"
+    )
 
 
 @_condition("Assumption 4.2", "lam", "trace_clip")

@@ -176,7 +176,9 @@ def best_average_reward(problem: ControlProblem) -> float:
     state, action, next_state = table.index
     pairs = np.arange(problem.n_states * problem.n_actions)
     origin = pairs // problem.n_actions
-    inflow = scipy.sparse.coo_array((table.values, (next_state, state * problem.n_actions + action)), (problem.n_states, len(pairs)))
+    inflow = scipy.sparse.coo_array(
+        (table.values, (next_state, state * problem.n_actions + action)), (problem.n_states, len(pairs))
+    )
     outflow = scipy.sparse.coo_array((np.ones(len(pairs)), (origin, pairs)))
     solved = scipy.optimize.linprog(
         -problem.rewards[origin],
@@ -190,7 +192,9 @@ def best_average_reward(problem: ControlProblem) -> float:
 def mean_ode(problem: ControlProblem, algorithm: Any, marks: np.ndarray) -> dict[str, np.ndarray]:
     """One setting's projected mean ODE at the steps ``marks``. Its state is θ, the critic, η̃ and the cycles so far."""
     splits = np.cumsum([algorithm.policy.size, algorithm.critic_size, 1])
-    limits = [np.inf if bound is None else bound for bound in (algorithm.theta_bound, algorithm.value_bound, None, None)]
+    limits = [
+        np.inf if bound is None else bound for bound in (algorithm.theta_bound, algorithm.value_bound, None, None)
+    ]
     box = np.repeat(limits, np.diff([0, *splits, splits[-1] + 1]))
     by_cycles = isinstance(algorithm, ActorCritic)
 

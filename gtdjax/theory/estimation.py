@@ -52,7 +52,9 @@ def batch_means(problem: Problem, traces: Traces, outlook: np.ndarray, samples: 
         sums = _compiled(_sums)(walk, _as_lanes(traces), outlook, np.int64(burn_in), np.int64(blocks))
         means = tuple(np.asarray(total) / (blocks * BLOCK) for total in sums)
     if not all(np.isfinite(mean).all() for mean in means):
-        raise ValueError("the traces are not finite: lam must stay in [0, 1], and trace_clip must return finite numbers")
+        raise ValueError(
+            "the traces are not finite: lam must stay in [0, 1], and trace_clip must return finite numbers"
+        )
     return means[0], means[1]
 
 

@@ -38,7 +38,9 @@ class Field:
         """The mean field for the problem's own features."""
         color = self.basis.color
         behavior_A = None if self.behavior_A is None else color.T @ self.behavior_A @ color
-        return MeanField(color.T @ self.A @ color, color.T @ self.b, color.T @ color, color.T @ self.D @ color, behavior_A)
+        return MeanField(
+            color.T @ self.A @ color, color.T @ self.b, color.T @ color, color.T @ self.D @ color, behavior_A
+        )
 
     @property
     def error_map(self) -> np.ndarray:
@@ -76,7 +78,9 @@ def field(problem: Problem, traces: Traces, samples: int = DEFAULT_SAMPLES, beha
     key, known = (structure, tuple(np.asarray(leaf).tobytes() for leaf in leaves), samples, behavior), _fields(problem)
     if (found := known.get(key)) is None:
         exact = traces.edge_only and traces.clip is None
-        found = _exact(problem, traces, problem.edges.target_probability) if exact else _estimated(problem, traces, samples)
+        found = (
+            _exact(problem, traces, problem.edges.target_probability) if exact else _estimated(problem, traces, samples)
+        )
         if behavior:
             found = _with_behavior(found, _exact(problem, traces, problem.edges.probability).A)
         if len(known) * problem.n_features**2 > CACHED_NUMBERS or len(known) > 4096:

@@ -49,7 +49,10 @@ def gaussian_moments(problem: Any, algorithm: Any, *, seeds: Any = None) -> xr.D
         frozen = 0 if one.theta0 is None else limit.null @ one.theta0 @ limit.null
         results.append((limit.theta + frozen, linear.frame[:, :size].T @ spread @ linear.frame[:, :size], error))
     means, covariances, errors = zip(*results, strict=True)
-    variables = {"theta_mean": sweep.stack(means, "feature"), "theta_cov": sweep.stack(covariances, "feature", "feature2")}
+    variables = {
+        "theta_mean": sweep.stack(means, "feature"),
+        "theta_cov": sweep.stack(covariances, "feature", "feature2"),
+    }
     return labelled(variables | {"relative_se": sweep.stack(errors)}, algorithm, sweep)
 
 
@@ -89,7 +92,9 @@ def _td_noise(problem: Problem, lam: np.ndarray, theta: np.ndarray) -> np.ndarra
     # E[eeᵀ·1{S = s}] enters through one weight for each state, so its recursion is solved backwards.
     weights = delta**2 + (edges.rho * edges.reward_std) ** 2 + 2 * delta * carry * ahead[edges.next_state]
     influence = markov.solve(edges.matrix(chance * carry**2), edges.per_state(chance * weights))[:, None]
-    half = (influence * phi).T @ (first_moments - arriving / 2) + (edges.matrix(chance * delta) @ potential).T @ first_moments
+    half = (influence * phi).T @ (first_moments - arriving / 2) + (
+        edges.matrix(chance * delta) @ potential
+    ).T @ first_moments
     return half + half.T
 
 

@@ -46,7 +46,9 @@ class JumpSystem:
     def _inflow(self) -> scipy.sparse.csr_array:
         """Sums over the edges into each state, weighted by their probability."""
         chain, count = self.chain, len(self.chain.source)
-        return scipy.sparse.csr_array((chain.probability, (chain.destination, np.arange(count))), (len(chain.xi), count))
+        return scipy.sparse.csr_array(
+            (chain.probability, (chain.destination, np.arange(count))), (len(chain.xi), count)
+        )
 
     @functools.cached_property
     def _forward(self) -> np.ndarray:
@@ -102,7 +104,11 @@ class JumpSystem:
             return None
         H = np.diag(self.keep) + self.u.swapaxes(1, 2) @ self.v
         blocks = np.zeros((states, states, *[size] * 4))
-        np.add.at(blocks, (self.chain.destination, self.chain.source), np.einsum("e,eia,ejb->eijab", self.chain.probability, H, H))
+        np.add.at(
+            blocks,
+            (self.chain.destination, self.chain.source),
+            np.einsum("e,eia,ejb->eijab", self.chain.probability, H, H),
+        )
         return blocks.transpose(0, 2, 3, 1, 4, 5).reshape(states * size**2, -1)
 
     def _approximate_inverse(self, shift: float, slow: Callable[[np.ndarray], np.ndarray]) -> Callable[..., np.ndarray]:
@@ -134,7 +140,9 @@ class JumpSystem:
             return float(np.abs(np.linalg.eigvals(self._dense_operator)).max())
         values, vectors = self._modes
         slowest, floor = vectors[:, np.argmax(np.abs(values))], float(np.abs(values).max()) ** 2
-        starts = [np.multiply.outer(self.chain.xi, Q) for Q in (np.eye(len(values)), np.outer(slowest, slowest.conj()).real)]
+        starts = [
+            np.multiply.outer(self.chain.xi, Q) for Q in (np.eye(len(values)), np.outer(slowest, slowest.conj()).real)
+        ]
 
         def precondition(value: float, residual: np.ndarray) -> np.ndarray:
             shift = max(value, floor)
@@ -147,7 +155,9 @@ class JumpSystem:
         xi, source, size = self.chain.xi, self.chain.source, len(self.keep)
         settle = np.linalg.pinv(np.eye(size) - self._mean_matrix)
         push = self._along(self.offset)
-        means = _fixed_point(self._next_means, self._inflow @ (xi[source, None] * push), self._approximate_inverse(1, settle.dot))
+        means = _fixed_point(
+            self._next_means, self._inflow @ (xi[source, None] * push), self._approximate_inverse(1, settle.dot)
+        )
         # Second moments about the mean do not cancel.
         mean = means.sum(0)
         push += self._moved(np.broadcast_to(mean, push.shape)) - mean
@@ -166,7 +176,9 @@ class JumpSystem:
         return mean, (covariance + covariance.T) / 2
 
 
-def _fixed_point(step: Callable[..., np.ndarray], forcing: np.ndarray, inverse: Callable[..., np.ndarray]) -> np.ndarray:
+def _fixed_point(
+    step: Callable[..., np.ndarray], forcing: np.ndarray, inverse: Callable[..., np.ndarray]
+) -> np.ndarray:
     """The y with y = step(y) + forcing, by preconditioned GMRES."""
 
     def preconditioned(flat: np.ndarray) -> np.ndarray:
@@ -185,10 +197,16 @@ def _fixed_point(step: Callable[..., np.ndarray], forcing: np.ndarray, inverse: 
     raise ArithmeticError("the stationary moments did not converge; estimate them with gtdjax.limits.study")
 
 
-def _rightmost_eigenvalue(step: Callable[..., np.ndarray], precondition: Callable[..., np.ndarray], starts: list) -> float:
+def _rightmost_eigenvalue(
+    step: Callable[..., np.ndarray], precondition: Callable[..., np.ndarray], starts: list
+) -> float:
     """By Davidson's method. For an operator that keeps matrices positive, this is the spectral radius."""
     shape = starts[0].shape
-    basis, images, small = np.empty((SUBSPACE, starts[0].size)), np.empty((SUBSPACE, starts[0].size)), np.empty((SUBSPACE,) * 2)
+    basis, images, small = (
+        np.empty((SUBSPACE, starts[0].size)),
+        np.empty((SUBSPACE, starts[0].size)),
+        np.empty((SUBSPACE,) * 2),
+    )
     count, pending = 0, starts
     for iteration in range(MAX_ITERATIONS):
         for direction in pending:
@@ -199,7 +217,10 @@ def _rightmost_eigenvalue(step: Callable[..., np.ndarray], precondition: Callabl
                 basis[count] = vector / length
                 images[count] = step(basis[count].reshape(shape)).ravel() - basis[count]
                 count += 1
-                small[:count, count - 1], small[count - 1, :count] = basis[:count] @ images[count - 1], images[:count] @ basis[count - 1]
+                small[:count, count - 1], small[count - 1, :count] = (
+                    basis[:count] @ images[count - 1],
+                    images[:count] @ basis[count - 1],
+                )
         values, vectors = np.linalg.eig(small[:count, :count])
         order = np.argsort(-values.real)
         value, weights = values[order[0]], vectors[:, order[0]]

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.optimize
 
 from gtdjax.rules.algorithm import Evaluator
+from gtdjax.rules.gtd import GTDa
 from gtdjax.theory import penalties
 from gtdjax.theory.fields import Field
 
@@ -50,13 +51,19 @@ class Dynamics(NamedTuple):
 
 
 def limit_set(algorithm: Evaluator, field: Field) -> LimitSet:
-    """Θ_opt (3.17), the saddle points of (4.31) if the x-ball binds, or the TD fixed points."""
+    """Θ_opt (3.17), the saddle points of (4.31) if the x-ball binds, or the TD fixed points.
+
+    For a user's algorithm that does not state its mean directions, it is Θ_opt.
+    """
     if field.leaves_span:
         raise ValueError(
             "trace_clip moves traces out of the span of the features, which breaks (3.51) and leaves no known limit; "
             "clip by rescaling, or use independent features"
         )
-    dynamics, radius = Dynamics.of(algorithm, field), algorithm.aim.x_radius
+    dynamics, radius = (
+        Dynamics.of(algorithm if algorithm.has_mean_directions else GTDa(0, 0), field),
+        algorithm.aim.x_radius,
+    )
     found = _rest(algorithm, field, dynamics, 0.0)
     if radius is None or np.linalg.norm(found.x) <= radius:
         return found

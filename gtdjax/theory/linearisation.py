@@ -46,7 +46,9 @@ class Linearisation(NamedTuple):
         return -float(np.linalg.eigvals(self.generator(alpha, beta)).real.max(initial=-np.inf))
 
 
-_mirror_slope = penalties.on_host(lambda mirror, theta: jax.jacfwd(lambda v: mirror.evaluate(v)[1])(mirror.to_dual(theta)))
+_mirror_slope = penalties.on_host(
+    lambda mirror, theta: jax.jacfwd(lambda v: mirror.evaluate(v)[1])(mirror.to_dual(theta))
+)
 
 
 def linearise(algorithm: Any, field: Field, limit: LimitSet) -> Linearisation:
@@ -71,7 +73,9 @@ def linearise(algorithm: Any, field: Field, limit: LimitSet) -> Linearisation:
     return Linearisation(frame, jacobian, np.arange(len(frame)) < len(theta_frame), theta_binds or x_binds)
 
 
-def _reflected(rows: np.ndarray, first: int, point: np.ndarray, push: np.ndarray, scale: float) -> tuple[np.ndarray, bool]:
+def _reflected(
+    rows: np.ndarray, first: int, point: np.ndarray, push: np.ndarray, scale: float
+) -> tuple[np.ndarray, bool]:
     """The rows with the pull −μ·point of a boundary that cancels ``push``, and whether there is one."""
     if np.linalg.norm(push) <= 1e-6 * scale or not point.any():
         return rows, False

@@ -18,7 +18,7 @@ from gtdjax.theory.fields import edge_lambdas
 from gtdjax.theory.jump_systems import Chain, JumpSystem
 from gtdjax.theory.linearisation import constant_stepsizes
 from gtdjax.theory.paths import labelled
-from gtdjax.theory.solution import bound_evaluator
+from gtdjax.theory.solution import Solution, bound_evaluator
 
 MAX_STATES = 3000
 MAX_UNKNOWNS = 4_000_000
@@ -29,8 +29,8 @@ def stationary_moments(problem: Any, algorithm: Any, *, seeds: Any = None) -> xr
     """The exact stationary moments for constant stepsizes, λ = 0 and no projection, with no simulation.
 
     (θ, x) then follows a Markov jump linear system. Its second moments obey a linear recursion, whose
-    ``spectral_radius`` is below 1 exactly where it is mean-square stable. ``theta_mean``, ``theta_cov`` and
-    ``x_mean`` are ``inf`` elsewhere. The part of θ₀ that dependent features freeze is kept.
+    ``spectral_radius`` is below 1 exactly where it is mean-square stable. ``theta_mean``, ``theta_cov``,
+    ``x_mean`` and ``bias`` (from the optimal set) are ``inf`` elsewhere. The part of θ₀ that dependent features freeze is kept.
 
     >>> import gtdjax as gj
     >>> exact = stationary_moments(gj.problems.two_state(), gj.GTDb(0.01, eta=4))
@@ -45,11 +45,23 @@ def stationary_moments(problem: Any, algorithm: Any, *, seeds: Any = None) -> xr
     for cell in sweep.cells():
         instance, one, key = instances.at(cell), select(algorithm, cell), tuple(cell[dim] for dim in shared.dims)
         if key not in unit_systems:
-            unit_systems = {key: _unit_system(instance, one.limit_settings())} | (unit_systems if shared.size < 8 else {})
+            unit_systems = {key: _unit_system(instance, one.limit_settings())} | (
+                unit_systems if shared.size < 8 else {}
+            )
         results.append(_moments(instance, one, unit_systems[key]))
-    dims = {"theta_mean": ["feature"], "theta_cov": ["feature", "feature2"], "x_mean": ["feature"], "spectral_radius": []}
-    variables = {name: sweep.stack(values, *dims[name]) for name, values in zip(dims, zip(*results, strict=True), strict=True)}
-    return labelled(variables | {"stable": variables["spectral_radius"] < 1}, algorithm, sweep)
+    dims = {
+        "theta_mean": ["feature"],
+        "theta_cov": ["feature", "feature2"],
+        "x_mean": ["feature"],
+        "spectral_radius": [],
+    }
+    variables = {
+        name: sweep.stack(values, *dims[name]) for name, values in zip(dims, zip(*results, strict=True), strict=True)
+    }
+    mean, stable = variables["theta_mean"], variables["spectral_radius"] < 1
+    with np.errstate(invalid="ignore"):
+        bias = (mean - Solution(instances, algorithm).unbiased.project(mean)).where(stable, np.inf)
+    return labelled(variables | {"bias": bias, "stable": stable}, algorithm, sweep)
 
 
 def _refuse_nonlinear(algorithm: Any) -> None:

@@ -31,7 +31,9 @@ def elapsed(rates: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return cumulative_trapezoid(rates, counts, initial=0) + (rates[0] - rates) / 2
 
 
-def integrate(velocity: Callable[[float, np.ndarray], np.ndarray], start: np.ndarray, times: np.ndarray, tolerance: float = 1e-10) -> np.ndarray:
+def integrate(
+    velocity: Callable[[float, np.ndarray], np.ndarray], start: np.ndarray, times: np.ndarray, tolerance: float = 1e-10
+) -> np.ndarray:
     """The solution at ascending ``times``. It is ``inf`` once it has overflowed."""
 
     def overflows(time: float, point: np.ndarray) -> float:
@@ -41,7 +43,9 @@ def integrate(velocity: Callable[[float, np.ndarray], np.ndarray], start: np.nda
     distinct, positions = np.unique(times, return_inverse=True)
     if distinct[-1] <= 0:
         return np.tile(start, (len(times), 1))
-    solved = solve_ivp(velocity, (0, distinct[-1]), start, "LSODA", distinct, events=overflows, rtol=tolerance, atol=tolerance / 100)
+    solved = solve_ivp(
+        velocity, (0, distinct[-1]), start, "LSODA", distinct, events=overflows, rtol=tolerance, atol=tolerance / 100
+    )
     if solved.status < 0:
         raise ValueError(f"the mean ODE could not be integrated ({solved.message}); try kind='discrete'")
     path = np.full((len(distinct), len(start)), np.inf)

@@ -55,13 +55,17 @@ def mean_path(
     if not isinstance(algorithm, LinearAlgorithm) or algorithm.optimizer is not None:
         raise ValueError("mean_path needs an algorithm that steps along its directions, so not LSTD or an optimizer")
     solution, sweep, size = Solution(instances, algorithm), instances.sweep(algorithm), instances.first.n_features
-    require_memory(8 * sweep.size * size * (6 * len(marks) + 8 * size), "this mean path", "use fewer settings, or lower at")
+    require_memory(
+        8 * sweep.size * size * (6 * len(marks) + 8 * size), "this mean path", "use fewer settings, or lower at"
+    )
     cells = [(select(algorithm, cell), solution.field_at(cell)) for cell in sweep.cells()]
     dynamics = [Dynamics.of(*cell) for cell in cells]
     if one_of("kind", kind or "discrete", KINDS) == "discrete":
         paths = _iterate([each for each, _ in cells], dynamics, marks)
     else:
-        paths = np.array([_integrate(each, d, marks, kind == "slow") for (each, _), d in zip(cells, dynamics, strict=True)])
+        paths = np.array(
+            [_integrate(each, d, marks, kind == "slow") for (each, _), d in zip(cells, dynamics, strict=True)]
+        )
     paths = np.where(np.isfinite(paths), paths, np.inf)
     theta, x = (sweep.stack(half, "step", "feature") for half in np.split(paths, 2, -1))
     measures = {name: getattr(solution.unbiased, name)(theta) for name in ("rmspbe", "rmsve", "objective", "distance")}

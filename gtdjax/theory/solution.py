@@ -27,7 +27,9 @@ def bound_evaluator(problem: Any, algorithm: Any, seeds: Any = None) -> tuple[In
     return instances, algorithm._bind(instances)
 
 
-def solve(problem: Any, algorithm: Evaluator, *, seeds: Any = None, samples: int = fields.DEFAULT_SAMPLES) -> "Solution":
+def solve(
+    problem: Any, algorithm: Evaluator, *, seeds: Any = None, samples: int = fields.DEFAULT_SAMPLES
+) -> "Solution":
     """The mean field of an algorithm on a problem, and the set that it aims at.
 
     Args:
@@ -231,11 +233,15 @@ class Solution:
         if self._sweep.dims:
             lines.append(f"  axes: {', '.join(f'{name} ({len(labels)})' for name, labels in self._sweep.axes.items())}")
         else:
-            lines.append(f"  theta: {np.array2string(self.theta.values, precision=6, suppress_small=True, threshold=16)}")
+            lines.append(
+                f"  theta: {np.array2string(self.theta.values, precision=6, suppress_small=True, threshold=16)}"
+            )
             lines.append(f"  rmsve: {float(self.rmsve(self.theta)):.6g}   rmspbe: {float(self.rmspbe(self.theta)):.3g}")
         extent = self.null.sizes["component"]
         lines.append(f"  limit set: {f'dimension {extent}' if extent else 'one point'}")
-        accuracy = f"estimated; θ has standard errors up to {float(self.theta_se.max()):.2g}" if self.estimated else "exact"
+        accuracy = (
+            f"estimated; θ has standard errors up to {float(self.theta_se.max()):.2g}" if self.estimated else "exact"
+        )
         return "\n".join([*lines, f"  mean field: {accuracy}"])
 
 

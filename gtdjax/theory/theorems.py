@@ -178,12 +178,10 @@ def _describe_traces(case: Case) -> Finding:
 def _describe_stability(case: Case) -> Finding:
     algorithm = case.algorithm
     field = fields.field(case.problem, algorithm.traces, behavior=algorithm.uses_behavior_trace)
-    try:
-        dynamics = Dynamics.of(algorithm, field)
-    except ValueError:
+    if not algorithm.has_mean_directions:
         return Finding(None, "Mean dynamics: not checked, since the algorithm defines no mean_directions")
     if not algorithm.matrices:
-        span = field.basis.span
+        span, dynamics = field.basis.span, Dynamics.of(algorithm, field)
         rate = -np.linalg.eigvals(span @ dynamics.slow_gain() @ dynamics.A @ span.T).real.max()
         trend = f"decays at rate {rate:.3g}" if rate > 0 else f"grows at rate {-rate:.3g}, so they are unstable"
         return Finding(rate > 0, f"Mean dynamics, without constraints or regulariser: the slowest mode {trend}")

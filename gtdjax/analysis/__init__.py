@@ -1,0 +1,5 @@
+"""Statistics and figures of results."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach(__name__, ["compare", "limits", "plots"])

@@ -1,0 +1,123 @@
+"""How the results of a limit study change with the stepsizes."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from gtdjax.analysis import intervals
+from gtdjax.core.checks import one_of
+
+QUANTITIES = ("bias_norm", "variance", "mse", "averaged_variance", "averaged_mse")
+STEPSIZES = ("alpha", "beta")
+
+
+def _stepsizes(study: xr.Dataset, over: Any) -> tuple[list[xr.DataArray], list[str]]:
+    """α, and β if there is one; and the axes to fit over."""
+    rates = [study[f"stepsize_{name}"] for name in STEPSIZES if f"stepsize_{name}" in study.variables]
+    if not rates:
+        raise ValueError("this needs the result of gtdjax.limits.study")
+    dims = [str(dim) for dim in study.mixed.dims if any(dim in rate.dims for rate in rates)]
+    return rates, dims if over is None else [one_of("axis", dim, dims) for dim in np.atleast_1d(over).tolist()]
+
+
+def _fit_weights(study: xr.Dataset, over: Any, weigh: Any) -> tuple[xr.DataArray, list[str]]:
+    """Weights (stepsize, cells) whose sums with a quantity are fits over the cells that are mixed and finite."""
+    rates, dims = _stepsizes(study, over)
+    usable = study.mixed & np.isfinite(study.run_squared_distance).all("seed")
+    usable, *rates = xr.broadcast(usable, *rates)
+
+    def one_fit(usable: np.ndarray, *rates: np.ndarray) -> np.ndarray:
+        weights = np.zeros((len(rates), *usable.shape))
+        found = weigh(np.column_stack([rate[usable] for rate in rates]))
+        weights[:, usable] = found
+        return np.where(np.isnan(found).any(-1).reshape(-1, *[1] * usable.ndim) | ~usable.any(), np.nan, weights)
+
+    weights = xr.apply_ufunc(
+        one_fit,
+        usable,
+        *rates,
+        input_core_dims=[dims] * (1 + len(rates)),
+        output_core_dims=[["stepsize", *dims]],
+        vectorize=True,
+    )
+    return weights.assign_coords(stepsize=list(STEPSIZES[: len(rates)])), dims
+
+
+def _rank(design: np.ndarray) -> int:
+    return int(np.linalg.matrix_rank(design / np.abs(design).max(0).clip(min=1e-300), 1e-9)) if len(design) else 0
+
+
+def _slope_weights(rates: np.ndarray) -> np.ndarray:
+    design = np.column_stack([np.ones(len(rates)), np.log(rates)])
+    if _rank(design) == design.shape[1]:
+        return np.linalg.pinv(design)[1:]
+    # The stepsizes move together, or one is fixed. Each slope is then the one along that line.
+    lines = (design[:, [0, column]] for column in range(1, design.shape[1]))
+    return np.array([np.linalg.pinv(line)[1] if _rank(line) == 2 else np.full(len(rates), np.nan) for line in lines])
+
+
+def _intercept_weights(rates: np.ndarray) -> np.ndarray:
+    # Along a ray of constant η, the two stepsizes are one variable.
+    varying = rates[:, :1] if _rank(rates) == 1 else rates
+    design = np.column_stack([np.ones(len(rates)), varying / varying.max(0, initial=1e-300)])
+    weights = np.linalg.pinv(design)[0] if _rank(design) == design.shape[1] else np.full(len(rates), np.nan)
+    return np.tile(weights, (rates.shape[1], 1))
+
+
+def _weighted(weights: xr.DataArray, values: xr.DataArray, dims: list[str]) -> xr.DataArray:
+    with np.errstate(invalid="ignore"):
+        return (values.where(weights != 0, 0) * weights).sum(dims, skipna=False)
+
+
+def _quantities(runs: xr.Dataset) -> xr.DataArray:
+    errors = runs.run_error.transpose(..., "seed", "feature")
+    values, within = errors.values, runs.run_variance.transpose(*errors.dims[:-1]).values.mean(-1)
+    squared = runs.run_squared_distance.transpose(*errors.dims[:-1]).values.mean(-1)
+    spread = values.var(-2, ddof=1).sum(-1)
+    each = [np.linalg.norm(values.mean(-2), axis=-1), within + spread, squared, spread, (values**2).sum(-1).mean(-1)]
+    return xr.DataArray(each, dims=("quantity", *errors.dims[:-2]))
+
+
+def scaling(study: xr.Dataset, over: Any = None, confidence: float = 0.95) -> xr.Dataset:
+    """The exponents a and b in quantity ∝ α^a β^b, fitted over the cells that have mixed.
+
+    For each of ``bias_norm``, ``variance``, ``mse``, ``averaged_variance`` and ``averaged_mse`` it gives
+    ``…_slope`` with an interval, along the dimension ``stepsize``. Where α and β move together, each slope is that
+    along their line. A slope that the cells do not determine is NaN. ``over`` names the axes to fit over; by
+    default they are all along which a stepsize varies.
+    """
+    weights, dims = _fit_weights(study, over, _slope_weights)
+
+    def slopes(runs: xr.Dataset) -> xr.DataArray:
+        with np.errstate(all="ignore"):
+            return _weighted(weights, np.log(_quantities(runs)), dims)  # type: ignore[arg-type]
+
+    found = intervals.by_jackknife(slopes, study[["run_error", "run_variance", "run_squared_distance"]], confidence)
+    parts = (intervals.Interval(*(end.isel(quantity=index) for end in found)) for index in range(len(QUANTITIES)))
+    return xr.Dataset(
+        {k: v for name, part in zip(QUANTITIES, parts, strict=True) for k, v in part.named(f"{name}_slope").items()}
+    )
+
+
+def extrapolate(study: xr.Dataset, over: Any = None, confidence: float = 0.95) -> xr.Dataset:
+    """The Richardson-Romberg extrapolation of the averaged iterates to zero stepsize, over the cells that have mixed.
+
+    It removes the bias of first order. It needs two stepsizes on a ray of constant η, or cells from which both
+    terms of c + aα + bβ can be told apart. It gives ``extrapolated_theta``, ``extrapolated_bias`` and
+    ``extrapolated_bias_norm``, with intervals. ``over`` is as for ``scaling``.
+    """
+    weights, dims = _fit_weights(study, over, _intercept_weights)
+    weights = weights.isel(stepsize=0, drop=True)
+    if weights.isnull().all():
+        raise ValueError(
+            "extrapolation needs cells that have mixed, either two on a ray of constant η = β/α or three that vary "
+            "α and β apart. Holding one stepsize fixed leaves its part of the bias; sweep alpha with eta= instead"
+        )
+    theta, errors = (_weighted(weights, study[name], dims) for name in ("run_theta_mean", "run_error"))
+    found = (
+        intervals.of_mean(theta, confidence).named("extrapolated_theta")
+        | intervals.of_mean(errors, confidence).named("extrapolated_bias")
+        | intervals.of_norm(errors, confidence).named("extrapolated_bias_norm")
+    )
+    return xr.Dataset(found).where(weights.notnull().all(dims))

@@ -1,0 +1,1 @@
+"""Study files, their reports and the command line."""

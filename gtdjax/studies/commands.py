@@ -1,0 +1,170 @@
+"""What the commands of the command line do."""
+
+import contextlib
+import dataclasses
+import datetime
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+import gtdjax as gj
+from gtdjax.analysis import compare, limits
+from gtdjax.core.memory import format_bytes
+from gtdjax.core.sweeps import Sweep, select
+from gtdjax.engine import devices, threads
+from gtdjax.problems.instances import read_seeds
+from gtdjax.rules.algorithm import Evaluator
+from gtdjax.simulation import in_memory, on_disk, results, tasks
+from gtdjax.simulation.experiment import Experiment
+from gtdjax.simulation.request import Request
+from gtdjax.storage import files, loading
+from gtdjax.storage.folder import Folder
+from gtdjax.studies import reports, study_file
+from gtdjax.studies.study_file import Study
+from gtdjax.theory.linearisation import constant_stepsizes
+
+TRIAL_SECONDS = 0.3
+
+
+def run(
+    path: Path, out: Path, overrides: dict[str, int], scheduler: str | None, shard: Any, progress: bool | None
+) -> str:
+    study = study_file.read(path, overrides)
+    with study_file.located(path):
+        _experiments(study, first_seeds=3)
+    with _client(scheduler) as client:
+        if study.is_limit_study:
+            result = limits.study(
+                study.problem, study.algorithm, out=out, client=client, shard=shard, progress=progress, **study.options
+            )
+        else:
+            with threads.progress_bar(progress) as bar:
+                result = on_disk.run(
+                    study.problem, study.algorithm, Request.read(**study.options), out, client, shard, bar, lazy=True
+                )
+    if result is None:
+        return f"Shard {shard[0]}/{shard[1]} is finished. {status(out)}"
+    name = {} if len(study.algorithms) > 1 else {"name": next(iter(study.algorithms))}
+    files.write(
+        out / "report.json", json.dumps({"title": study.title, **name, **dataclasses.asdict(study.report)}).encode()
+    )
+    # A copy of the study, unless that is where it is kept.
+    if not (out / "study.toml").exists():
+        files.write(out / "study.toml", path.read_bytes())
+    if (state := loading.progress(Folder(out))) != loading.COMPLETE:
+        return f"The seeds asked for are finished, but there is no report, since an earlier request is not: {state}"
+    for stale in out.glob("theory-*.nc"):
+        stale.unlink(missing_ok=True)
+    for label, prediction in _theory(study, out):
+        files.write_dataset(out / f"theory-{label}.nc", prediction)
+    return reports.write(out)
+
+
+def _experiments(study: Study, first_seeds: int | None = None) -> list[Experiment]:
+    """Planning a study finds the mistakes that reading its file cannot."""
+    options = study.options | {"seeds": read_seeds(study.options["seeds"])[:first_seeds]}
+    if not study.is_limit_study:
+        return [Experiment.plan(study.problem, study.algorithm, Request.read(**options), False)]
+    options.pop("confidence", None)
+    plan = limits.Plan.of(study.problem, study.algorithm, **options)
+    return [Experiment.plan(plan.instances, each, request, False) for each, request in plan.simulations]
+
+
+@contextlib.contextmanager
+def _client(scheduler: str | None) -> Iterator[Any]:
+    if scheduler is None:
+        yield None
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise ValueError('--scheduler needs Dask: install gtdjax with the extra "cluster"') from None
+    with Client(scheduler) as client:
+        yield client
+
+
+def _theory(study: Study, out: Path) -> Iterator[tuple[str, xr.Dataset]]:
+    """What the figures draw beside the simulation, where the theory has it."""
+    if study.is_limit_study:
+        for predict in (gj.theory.stationary_moments, gj.theory.gaussian_moments):
+            with contextlib.suppress(ValueError, ArithmeticError):
+                yield "moments", predict(study.problem, study.algorithm)
+                break
+        with contextlib.suppress(ValueError, ArithmeticError):
+            yield from _stability(study.problem, study.algorithm)
+    elif study.report.mean_path and not callable(study.problem):
+        stored = compare.by_algorithm(loading.load(out, lazy=True))
+        for index, (algorithm, own) in enumerate(zip(study.algorithms.values(), stored.values(), strict=True)):
+            metric = study.report.metric or ("rmsve" if "rmsve" in own else "average_reward")
+            with contextlib.suppress(ValueError):
+                best = select(algorithm, compare.best_cell(compare.scores(own, metric, study.report.score), metric))
+                yield str(index), gj.theory.mean_path(study.problem, best, steps=own.attrs["steps"], at=own.step.values)
+
+
+def _stability(problem: Any, algorithm: Any) -> Iterator[tuple[str, xr.Dataset]]:
+    """The spectral radius over the study's (α, β) plane, on a fine grid if the problem is small."""
+    rates = constant_stepsizes(algorithm, "the stability region")
+    if rates[1] is None or Sweep.of(algorithm.limit_settings()).dims or len(Sweep.of(rates).dims) != 2:
+        return
+    count = 60 if problem.n_states * problem.n_features**2 <= 20 else 12
+    alpha, beta = (
+        gj.axis(name, np.geomspace(np.min(rate).item() / 1.5, np.max(rate).item() * 1.5, count))
+        for name, rate in zip(("alpha", "beta"), rates, strict=True)
+    )
+    if problem.n_states * problem.n_features**2 <= 2000:
+        yield (
+            "stability",
+            gj.theory.stationary_moments(
+                problem, algorithm.limit_settings()._with(alpha=alpha, beta=beta, x_radius=algorithm.x_radius)
+            )[["spectral_radius"]],
+        )
+
+
+def check(path: Path, overrides: dict[str, int]) -> str:
+    study = study_file.read(path, overrides)
+    with study_file.located(path):
+        experiments = _experiments(study)
+    seconds, size, runs = 0.0, 0, 0
+    for experiment in experiments:
+        runners = in_memory.runners_for(experiment)
+        results.frame(experiment, results.variables(runners), "")
+        for runner in runners.values():
+            count = runner.job.sweep.size * len(runner.job.seeds)
+            seconds, size, runs = (
+                seconds + _estimated_seconds(runner),
+                size + count * runner.bytes_per_run,
+                runs + count,
+            )
+    first = experiments[0].instances.first
+    theorems = [repr(gj.theory.check(first, each)) for each in study.algorithms.values() if isinstance(each, Evaluator)]
+    estimate = (
+        f"{runs:,} runs and {sum(each.updates for each in experiments):.3g} updates: about "
+        f"{datetime.timedelta(seconds=max(1, round(seconds)))} (h:mm:ss) on this machine, and {format_bytes(size)} on disk."
+    )
+    return "\n\n".join([f"{path} is valid: {study.title}", *theorems, estimate])
+
+
+def _estimated_seconds(runner: Any) -> float:
+    """Compilation, and a moment of the first piece scaled up to the job."""
+    workers, piece, started = devices.workers(), tasks.cut(runner)[0], time.perf_counter()
+    runner.prepare(workers[0])
+    progress, compiled = tasks.Progress.fresh(runner, piece), time.perf_counter()
+    for _ in progress.advance(runner, piece, workers[0]):
+        if time.perf_counter() - compiled > TRIAL_SECONDS:
+            break
+    threads = min(len(workers), runner.tiling.count(runner.job))
+    return (
+        compiled - started + (time.perf_counter() - compiled) * runner.job.updates / max(progress.updates, 1) / threads
+    )
+
+
+def status(out: Path) -> str:
+    manifest = loading.existing_manifest(folder := Folder(out))
+    facts = "".join(f"\n  {key}: {manifest[key]}" for key in ("problem", "algorithm", "steps") if key in manifest)
+    seeds = sum(len(plan.seeds) for plan in folder.plans())
+    return f"{out}: {loading.progress(folder)}{facts}" + (f"\n  seeds: {seeds:,}" if seeds else "")
