@@ -6,19 +6,25 @@ from workloads import GAMMA, LAM, RADIUS
 
 
 @numba.njit(parallel=True, fastmath=True)
-def gtdb(cdf, ratios, rewards, phi, alphas, betas, seeds, steps):
-    """Constrained GTDb(0.5). It records nothing but the last θ."""
+def gtdb(cdf, ratios, rewards, phi, alphas, betas, seeds, steps, successors=None, penalty=None, mirror=None):
+    """Constrained GTDb(0.5). It records nothing but the last θ. An option left at None is compiled away.
+
+    ``penalty`` is (weight, exponent). ``mirror`` is q, and its level set is taken never to bind.
+    """
     pairs, d = len(alphas), phi.shape[1]
     out = np.zeros((seeds * pairs, d))
     for run in numba.prange(seeds * pairs):
         np.random.seed(run // pairs)
         alpha, beta = alphas[run % pairs], betas[run % pairs]
         s, e, theta, x = 0, phi[0].copy(), np.zeros(d), np.zeros(d)
+        dual = np.zeros(d)
         for _ in range(steps):
             u, s2 = np.random.random(), 0
             while s2 < cdf.shape[1] and cdf[s, s2] < u:
                 s2 += 1
             rho, delta, ex, fx = ratios[s, s2], rewards[s, s2], 0.0, 0.0
+            if successors is not None:
+                s2 = successors[s, s2]
             for i in range(d):
                 delta += (GAMMA * phi[s2, i] - phi[s, i]) * theta[i]
                 ex += e[i] * x[i]
@@ -26,15 +32,90 @@ def gtdb(cdf, ratios, rewards, phi, alphas, betas, seeds, steps):
             delta *= rho
             correction, theta2, x2 = rho * (1 - LAM) * GAMMA * ex, 0.0, 0.0
             for i in range(d):
-                theta[i] += alpha * (e[i] * delta - correction * phi[s2, i])
+                direction = e[i] * delta - correction * phi[s2, i]
+                if penalty is not None:
+                    direction -= penalty[0] * penalty[1] * np.sign(theta[i]) * abs(theta[i]) ** (penalty[1] - 1)
+                if mirror is None:
+                    theta[i] += alpha * direction
+                else:
+                    dual[i] += alpha * direction
                 x[i] += beta * (e[i] * delta - fx * phi[s, i])
                 theta2 += theta[i] ** 2
                 x2 += x[i] ** 2
                 e[i] = LAM * GAMMA * rho * e[i] + phi[s2, i]
-            if theta2 > RADIUS**2:
+            if mirror is not None:
+                mass = 1e-300
+                for i in range(d):
+                    theta[i] = np.sign(dual[i]) * abs(dual[i]) ** (mirror - 1)
+                    mass += theta[i] * dual[i]
+                scale = mass ** (2 / mirror - 1)
+                for i in range(d):
+                    theta[i] *= scale
+            elif theta2 > RADIUS**2:
                 theta *= RADIUS / np.sqrt(theta2)
             if x2 > RADIUS**2:
                 x *= RADIUS / np.sqrt(x2)
             s = s2
+        out[run] = theta
+    return out
+
+
+@numba.njit(inline="always", fastmath=True)
+def _act(theta, x, chances, cdf, successors):
+    """An action from the softmax in state x, whose probabilities are left in ``chances``, and the next state."""
+    largest, mass = theta[x].max(), 0.0
+    for a in range(len(chances)):
+        chances[a] = np.exp(theta[x, a] - largest)
+        mass += chances[a]
+    for a in range(len(chances)):
+        chances[a] /= mass
+    u, action = np.random.random() - chances[0], 0
+    while action < len(chances) - 1 and u > 0:
+        action += 1
+        u -= chances[action]
+    u, branch = np.random.random(), 0
+    while branch < cdf.shape[2] - 1 and cdf[x, action, branch] < u:
+        branch += 1
+    return action, successors[x, action, branch]
+
+
+@numba.njit(parallel=True, fastmath=True)
+def actor_critic(cdf, successors, rewards, noise, gammas, seeds, steps, online):
+    """Algorithm 1, or the online algorithm at λ = 0, with a tabular actor and critic, Γ_h = 4 and Γ_η = 2."""
+    settings, (states, actions, _) = len(gammas), cdf.shape
+    out = np.zeros((seeds * settings, states, actions))
+    for run in numba.prange(seeds * settings):
+        np.random.seed(run // settings)
+        gamma, x, eta, chances = gammas[run % settings], 0, 0.0, np.zeros(actions)
+        theta, h = np.zeros((states, actions)), np.zeros(states)
+        # Within a cycle only the visited states change. A visit notes the sum of d so far.
+        pending, before, visited = np.zeros((states, actions)), np.zeros(states), np.zeros(states, np.int64)
+        seen, count, sum_d, sum_surplus = np.zeros(states, np.bool_), 0, 0.0, 0.0
+        for _ in range(steps):
+            action, x2 = _act(theta, x, chances, cdf, successors)
+            surplus = rewards[x] + noise * np.random.standard_normal() - eta
+            d = surplus + h[x2] - h[x]
+            moved = theta if online else pending
+            for a in range(actions):
+                moved[x, a] += gamma * d * ((a == action) - chances[a])
+            if online:
+                h[x] += 4 * gamma * d
+                eta += 2 * gamma * surplus
+            else:
+                if not seen[x]:
+                    seen[x], before[x], visited[count] = True, sum_d, x
+                    count += 1
+                sum_d, sum_surplus = sum_d + d, sum_surplus + surplus
+                if x2 == 0:
+                    for k in range(count):
+                        y = visited[k]
+                        h[y] += 4 * gamma * (sum_d - before[y]) * (y != 0)
+                        seen[y] = False
+                        for a in range(actions):
+                            theta[y, a] += pending[y, a]
+                            pending[y, a] = 0
+                    eta += 2 * gamma * sum_surplus
+                    count, sum_d, sum_surplus = 0, 0.0, 0.0
+            x = x2
         out[run] = theta
     return out

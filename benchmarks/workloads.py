@@ -8,36 +8,50 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import scipy.sparse
 
 import gtdjax as gj
 
 GAMMA, LAM, RADIUS = 0.9, 0.5, 100.0
+DENSE_STATES = 200
 
 
 class Chains(NamedTuple):
-    """A dense, random pair of chains."""
+    """A random pair of chains. Column j is state j, or ``successors[s, j]`` in a sparse chain."""
 
     behavior: np.ndarray
     target: np.ndarray
     rewards: np.ndarray
     phi: np.ndarray
+    successors: np.ndarray | None
 
     @classmethod
     def random(cls, states, features):
         rng = np.random.default_rng(0)
-        behavior = rng.dirichlet(np.full(states, 3.0), states)
-        target = 0.7 * behavior + 0.3 * rng.dirichlet(np.ones(states), states)
+        width, successors = states, None
+        if states > DENSE_STATES:
+            # The first successor closes a ring, which makes the chain irreducible.
+            width = 8
+            jumps = [[1, *rng.choice(states - 2, width - 1, replace=False) + 2] for _ in range(states)]
+            successors = (np.arange(states)[:, None] + jumps) % states
+        behavior = rng.dirichlet(np.full(width, 3.0), states)
+        target = 0.7 * behavior + 0.3 * rng.dirichlet(np.ones(width), states)
         phi = rng.normal(size=(states, features)) / np.sqrt(features)
-        return cls(behavior, target, rng.normal(size=(states, states)), phi)
+        return cls(behavior, target, rng.normal(size=(states, width)), phi, successors)
 
     def tables(self):
         """The arguments of the baselines."""
         return np.cumsum(self.behavior, 1)[:, :-1].copy(), self.target / self.behavior, self.rewards, self.phi
 
     def problem(self):
-        return gj.Problem.from_chains(
-            target=self.target, behavior=self.behavior, rewards=self.rewards, discount=GAMMA, features=self.phi
-        )
+        tables = {name: self._square(getattr(self, name)) for name in ("target", "behavior", "rewards")}
+        return gj.Problem.from_chains(**tables, discount=GAMMA, features=self.phi)
+
+    def _square(self, table):
+        if self.successors is None:
+            return table
+        rows = np.arange(len(table)).repeat(table.shape[1])
+        return scipy.sparse.csr_array((table.ravel(), (rows, self.successors.ravel())))
 
 
 class Workload(NamedTuple):

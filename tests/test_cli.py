@@ -190,6 +190,7 @@ def test_the_collision_study_reproduces_the_published_figures(gtdjax, tmp_path):
 
 
 def test_help_and_version_do_not_import_jax():
-    code = "import sys; from gtdjax.studies.cli import main; main([]); main(['list']); assert 'numpy' not in sys.modules; main(['--version'])"
+    code = "import sys; from gtdjax.studies.cli import main; main([]); main(['list']); "
+    code += "assert 'numpy' not in sys.modules; main(['--version'])"
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "usage: gtdjax" in printed and printed.endswith(f"gtdjax {gj.__version__}\n")

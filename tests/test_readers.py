@@ -125,7 +125,7 @@ def test_binary_files_as_numpy_scipy_and_matlab_save_them(tmp_path):
         found = tables["transitions"]
         np.testing.assert_array_equal(found.toarray().reshape(3, 2, 3) if scipy.sparse.issparse(found) else found, MDP)
         assert tables["rewards"].tolist() == [1, 2, 3] and tables["discount"] == 0.9
-    with pytest.raises(ValueError, match="no array 'target'; add :NAME .* Transitions, other"):
+    with pytest.raises(ValueError, match=r"no array 'target'; add :NAME .* Transitions, other"):
         read_tables(tmp_path, target="all.npz")
 
 

@@ -57,7 +57,7 @@ def test_each_cell_holds_its_own_setting_and_errors(result):
 
 @pytest.mark.parametrize(
     "tile",
-    [(1, 1), (2, 5), (32, 2), Tiling(1, 4, "settings", grouped=True), Tiling(2, 3, "features", grouped=True)],
+    [(1, 1), (2, 5), (32, 2), Tiling(1, 4, "settings", grouped=True), Tiling(2, 3, "seeds", grouped=True)],
     ids=str,
 )
 def test_the_tile_does_not_matter(result, tile):

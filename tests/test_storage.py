@@ -173,7 +173,7 @@ def test_a_full_disk_stops_the_run_and_keeps_what_was_finished(tmp_path, expecte
 
     with (
         monkeypatch.context() as patch,
-        pytest.raises(OSError, match="No space left on device. What was finished is kept"),
+        pytest.raises(OSError, match=r"No space left on device\. What was finished is kept"),
     ):
         patch.setattr(os, "fsync", fsync)
         run(out=tmp_path)
@@ -264,7 +264,8 @@ from gtdjax.simulation import tasks
 tasks.CHECKPOINT_SECONDS = runner.CALL_SECONDS = 0.02
 algorithm = gj.GTDb(gj.axis("alpha", [0.001, 0.003]), eta=2, lam=0.5, theta_radius=2)
 def run(out):
-    return gj.simulate(gj.problems.four_loops(), algorithm, steps={steps}, seeds=6, window=(0, {steps}), tile=(1, 2), out=out)
+    problem = gj.problems.four_loops()
+    return gj.simulate(problem, algorithm, steps={steps}, seeds=6, window=(0, {steps}), tile=(1, 2), out=out)
 """
 
 

@@ -5,6 +5,7 @@ The functions take a result, or a dict of results by name. They rank by ``rmsve`
 """
 
 import itertools
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,7 @@ def best_cell(runs: xr.DataArray, metric: str) -> dict[str, int]:
     """The position of the setting whose mean score is best. Among settings that all diverge, fewest runs do."""
     with np.errstate(over="ignore"):
         mean = runs.mean("seed", skipna=False).values * (-1 if metric in MAXIMISED else 1)
-    first = np.lexsort((np.isinf(runs).sum("seed").values.ravel(), mean.ravel()))[0]
+    first = np.lexsort(((runs == np.inf).sum("seed").values.ravel(), mean.ravel()))[0]
     dims = [str(dim) for dim in runs.dims if dim != "seed"]
     return dict(zip(dims, map(int, np.unravel_index(first, mean.shape)), strict=True))
 
@@ -72,7 +73,8 @@ def best(results: Any, metric: str = "rmsve", score: str = "auc", confidence: fl
     the axes on whose first or last value the best lies, so that the grid may be too narrow. The score is biased
     by the selection; ``rerun_best`` removes that.
     """
-    rows, axes = {}, {}
+    rows = {}
+    axes: dict[str, Any] = {}
     for name, result in by_algorithm(results).items():
         runs = scores(result, metric, score)
         cell = best_cell(runs, metric)
@@ -188,13 +190,8 @@ def to_csv(table: pd.DataFrame, path: Any = None) -> str:
     return _saved(_flat(table).map(inert).rename(columns=inert).to_csv(index=False, lineterminator="\n"), path)
 
 
-_GREEK = dict(
-    zip(
-        "αβγδεζηθκλμξπρστφψ",
-        ["alpha", "beta", "gamma", "delta", "epsilon", "zeta", "eta", "theta", "kappa", "lambda", "mu", "xi", "pi", "rho", "sigma", "tau", "phi", "psi"],
-        strict=True,
-    )
-)
+# Unicode spells λ "lamda".
+_GREEK = {letter: unicodedata.name(letter).split()[-1].lower().replace("md", "mbd") for letter in "αβγδεζηθκλμξπρστφψ"}
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {character: f"{{{character}}}" for character in "[]*"}

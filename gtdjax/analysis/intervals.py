@@ -43,7 +43,7 @@ def of_mean(samples: xr.DataArray, confidence: float) -> Interval:
     with np.errstate(invalid="ignore", over="ignore"):
         mean = samples.mean("seed", skipna=False)
         error = samples.std("seed", ddof=1, skipna=False) / np.sqrt(count)
-    return _around(mean.where(np.isfinite(samples).all("seed"), np.inf), error.fillna(np.inf), count, confidence)
+    return _around(mean.where((abs(samples) < np.inf).all("seed"), np.inf), error.fillna(np.inf), count, confidence)
 
 
 def of_share(events: xr.DataArray, confidence: float) -> Interval:

@@ -186,7 +186,7 @@ def _analysed(plan: Plan, parts: list[Any], confidence: float) -> xr.Dataset:
     mixing = _mixing(plan, solution, sweep)
     mixed = (mixing.slowest_rate * plan.burn_in >= MIXING_TIMES) & (mixing.transient <= negligible + 1e-10)
     epsilon = xr.DataArray(plan.epsilon, coords={"epsilon": plan.epsilon})
-    variables = {
+    variables: dict[Any, Any] = {
         **intervals.of_share(~(runs["run_max_distance"] <= epsilon), confidence).named("escape_probability"),
         **{name: values.where(mixed | lost.any("seed")) for name, values in moments.items()},
         **intervals.of_share(lost, confidence).named("diverged"),
@@ -247,5 +247,6 @@ def _mixing(plan: Plan, solution: Solution, sweep: Sweep) -> xr.Dataset:
             scipy.linalg.expm(generator * time) @ linear.frame @ gap
             for time in (plan.burn_in, plan.burn_in + plan.horizon)
         )
-        transients.append(np.linalg.norm(np.linalg.solve(generator * plan.horizon, late - early)[linear.is_theta]))
+        left = np.linalg.solve(generator * plan.horizon, late - early)[linear.is_theta]
+        transients.append(float(np.linalg.norm(left)))
     return xr.Dataset({"slowest_rate": sweep.stack(rates), "transient": sweep.stack(transients)})

@@ -65,7 +65,7 @@ def learning_curves(
         else:
             found = np.quantile(own.transpose("seed", "step").values, [0.5, 0.1, 0.9], axis=0, method="nearest")
         line = _draw(ax, own.step, found, look | {"marker": None}, log)
-        lost = float(np.isinf(own).any("step").mean())
+        lost = float((own == np.inf).any("step").mean())
         entries.append((line, f"{label} ({lost:.0%} diverged)".strip() if lost else label))
         if mean_path is not None and (path := style.matching(_variable(mean_path, metric), own)).notnull().any():
             path = path.mean("seed") if "seed" in path.dims else path
@@ -197,7 +197,8 @@ def scaling(
     for cell, label, look in style.lines(values, along):
         value, low, high = (style.shown(study[quantity + end].isel(cell)) for end in ("", "_low", "_high"))
         bars = [value - np.maximum(low, value / 10), high - value]
-        drawn = ax.errorbar(values[along], value, bars, markersize=4, capsize=2, **look | {"linestyle": "none"})
+        marks: dict[str, Any] = look | {"linestyle": "none", "markersize": 4, "capsize": 2}
+        drawn = ax.errorbar(values[along], value, bars, **marks)
         entries.append((drawn[0], label or "simulation"))
         if prediction is not None:
             own = study.isel(cell)
@@ -246,7 +247,9 @@ def cloud(
     ax, pair, entries = style.axes_or_new(ax), list(features), []
     for cell, label, look in style.lines(theta, "seed", "step", "feature"):
         points = style.shown(theta.isel(cell).transpose("feature", ...).values[pair]).reshape(2, -1)
-        ax.scatter(*points, s=5, alpha=0.35, color=look["color"], linewidths=0, rasterized=points.size > 20_000)
+        ax.scatter(
+            points[0], points[1], s=5, alpha=0.35, color=look["color"], linewidths=0, rasterized=points.size > 20_000
+        )
         entries.append(
             (Line2D([], [], color=look["color"], marker="o", linestyle="none", markersize=4), label or "iterates")
         )

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from typing import Any, Self, dataclass_transform
+from typing import Any, Self, cast, dataclass_transform
 
 import jax
 import numpy as np
@@ -38,7 +38,7 @@ class Part:
 
     def __repr__(self) -> str:
         shown = []
-        for field in _fields(type(self)):
+        for field in _fields(cast(Any, type(self))):
             value = getattr(self, field.name)
             is_default = value is field.default or (isinstance(value, float | str) and value == field.default)
             if field.repr and not is_default:
@@ -63,7 +63,7 @@ def _fields(kind: Any) -> tuple[dataclasses.Field, ...]:
 
 def _flatten(part: Part) -> tuple[list[tuple[Any, Any]], tuple[tuple[str, Any], ...]]:
     children, structure = [], []
-    for field in _fields(type(part)):
+    for field in _fields(cast(Any, type(part))):
         value = getattr(part, field.name)
         if field.metadata.get("static") or isinstance(value, str):
             structure.append((field.name, value))
@@ -72,7 +72,7 @@ def _flatten(part: Part) -> tuple[list[tuple[Any, Any]], tuple[tuple[str, Any], 
     return children, tuple(structure)
 
 
-def _unflatten(cls: type[Part], structure: tuple[tuple[str, Any], ...], children: Any) -> Part:
+def _unflatten(cls: Any, structure: tuple[tuple[str, Any], ...], children: Any) -> Part:
     # JAX rebuilds pytrees around placeholders, so this must not validate.
     part = object.__new__(cls)
     fixed = dict(structure)

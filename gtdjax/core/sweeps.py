@@ -137,7 +137,8 @@ class Sweep:
         core_shape = tuple(max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True))
         stacked = np.zeros((len(arrays), *core_shape), np.result_type(*{array.dtype for array in arrays}))
         for position, array in enumerate(arrays):
-            stacked[(position, *map(slice, array.shape))] = array
+            corner: tuple[Any, ...] = (position, *map(slice, array.shape))
+            stacked[corner] = array
         return xr.DataArray(stacked.reshape(self.shape + core_shape), dims=(*self.dims, *core_dims), coords=self.axes)
 
     def as_lanes(self, tree: Any, extra: int = 0) -> Any:

@@ -13,7 +13,7 @@ from gtdjax.engine.kernel import Call, Plan
 from gtdjax.engine.operands import Structure
 from gtdjax.engine.tile import Readings, Run, Tile, zeros
 
-SNAPSHOT_BYTES = 2**19
+SNAPSHOT_BYTES = 2**18
 """The states kept for one round of reading stay in a second-level cache."""
 
 OUTPUT_BYTES = 2**21
@@ -60,7 +60,7 @@ def program(signature: Signature) -> Program:
 
     def shapes(world: Any, constant: Any, varying: Any) -> tuple[Run, Readings, Readings]:
         operands = signature.structure.merger(constant, [leaf[None] for leaf in varying])(0)
-        plan, n = signature.plan, np.int64(0)
+        plan, n = signature.plan, jax.numpy.int64(0)
         tile = Tile.of(plan.tiling, plan.dtype, signature.world_tree.unflatten(world), operands, np.zeros(2, int))
         run = zeros(tile.shapes())
         return run, tile.read_records(run, tile.is_finite(run), n), tile.read_finals(run, n)

@@ -77,7 +77,7 @@ def one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         outputs = jax.jit(steps)(*barrier((list(traced.consts), jax.tree.leaves(arguments))))
         if all(map(_fusable, jaxprs.equations(traced))):
             outputs = set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false")
-        return jax.tree.structure(shapes).unflatten(barrier(outputs)[0])
+        return jax.tree.unflatten(jax.tree.structure(shapes), barrier(outputs)[0])
 
     return call
 

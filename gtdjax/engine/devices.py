@@ -20,7 +20,7 @@ def cores() -> int:
 
 def workers() -> list[Any]:
     """A device for each thread: one thread for each accelerator, or for each core. ``jax.default_device`` is obeyed."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     devices = jax.local_devices(backend=chosen) if chosen is None or isinstance(chosen, str) else [chosen]
     threads = max(cores(), len(devices)) if devices[0].platform == "cpu" else len(devices)
     return [devices[index % len(devices)] for index in range(threads)]

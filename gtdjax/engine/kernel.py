@@ -67,14 +67,15 @@ def run_tiles(
         def read(snapshot: list[Array], finite: Array, n: Array) -> Readings:
             leaves, structure = jax.tree.flatten(kept)
             taken = iter(snapshot)
-            run = structure.unflatten(next(taken) if want else leaf for leaf, want in zip(leaves, wanted, strict=True))
-            return tile.read_records(run, finite, n)
+            leaves = [next(taken) if want else leaf for leaf, want in zip(leaves, wanted, strict=True)]
+            return tile.read_records(jax.tree.unflatten(structure, leaves), finite, n)
 
         def one_round(number: Array, loop: tuple[Run, Array, Readings]) -> tuple[Run, Array, Readings]:
             run, n, records = loop
             stops = row(call.stops, number)
-            run, snapshots = advance(run, n, stops)
-            readings = jax.vmap(read, out_axes=2)(*snapshots, stops)
+            run, (snapshots, finite) = advance(run, n, stops)
+            with hints.followed(cpu.barrier if plan.stride is None else None):
+                readings = jax.vmap(read, out_axes=2)(snapshots, finite, stops)
             return run, stops[-1], _put(records, readings, index, 0, 0, number * plan.slots)
 
         run, n, records = lax.fori_loop(0, call.rounds, one_round, (run, jnp.maximum(call.start, 0), outputs[1]))
@@ -85,11 +86,10 @@ def run_tiles(
 
 def _advance(tile: Tile, stride: int | None, wanted: list[bool], run: Run, n: Array, stops: Array) -> tuple[Run, Any]:
     """Go from step ``n`` through ``stops``. At each, keep the ``wanted`` leaves and whether the iterates are finite."""
-    store, restore, step = _layout(tile)
 
     def steps(run: Run, draws: Any, n: Array, stop: Array) -> tuple[Run, Array]:
         def one_step(n: Array, run: Run) -> Run:
-            return step(run, row(draws, n & (BLOCK - 1)), n)
+            return conform(tile.step(run, row(draws, n & (BLOCK - 1)), n), run)
 
         def masked_step(run: Run, n: Array) -> tuple[Run, None]:
             return jax.tree.map(lambda new, old: jnp.where(n < stop, new, old), one_step(n, run), run), None
@@ -97,9 +97,8 @@ def _advance(tile: Tile, stride: int | None, wanted: list[bool], run: Run, n: Ar
         if stride is None:
             return lax.fori_loop(n, stop, one_step, run), stop
         # An accelerator must know a loop's length in advance, or it asks the host at every step.
-        return lax.scan(masked_step, run, n + jnp.arange(stride), unroll=min(UNROLL, stride))[0], jnp.minimum(
-            stop, n + stride
-        )
+        run, _ = lax.scan(masked_step, run, n + jnp.arange(stride), unroll=min(UNROLL, stride))
+        return run, jnp.minimum(stop, n + stride)
 
     def within_block(stop: Array, loop: tuple[Run, Array, Any, Array]) -> tuple[Run, Array, Any, Array]:
         run, n, draws, drawn = loop
@@ -109,50 +108,12 @@ def _advance(tile: Tile, stride: int | None, wanted: list[bool], run: Run, n: Ar
 
     def to_stop(loop: Any, stop: Array) -> tuple[Any, Any]:
         loop = lax.while_loop(lambda loop: loop[1] < stop, functools.partial(within_block, stop), loop)
-        run = restore(loop[0])
-        return loop, (
-            [leaf for leaf, want in zip(jax.tree.leaves(run), wanted, strict=True) if want],
-            tile.is_finite(run),
-        )
+        snapshot = [leaf for leaf, want in zip(jax.tree.leaves(loop[0]), wanted, strict=True) if want]
+        return loop, (snapshot, tile.is_finite(loop[0]))
 
     with hints.followed(cpu.barrier if stride is None else None):
-        loop, snapshots = lax.scan(to_stop, (store(run), n, zeros(jax.eval_shape(tile.draw, 0)), jnp.int64(-1)), stops)
-    return restore(loop[0]), snapshots
-
-
-def _layout(tile: Tile) -> tuple[Callable[[Any], Any], Callable[[Any], Any], Callable[[Run, Any, Array], Run]]:
-    """How the loop stores a run and gives it back, and its step on the stored form."""
-
-    def step(run: Run, draw: Any, operands: Operands, n: Array) -> Run:
-        return conform(dataclasses.replace(tile, operands=operands).step(run, draw, n), run)
-
-    if tile.tiling.innermost != "features":
-        return (lambda run: run), (lambda run: run), lambda run, draw, n: step(run, draw, tile.operands, n)
-
-    def store(tree: Any) -> Any:
-        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, (-2, -1), (0, 1)), tree)
-
-    def restore(tree: Any) -> Any:
-        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, (0, 1), (-2, -1)), tree)
-
-    operands = store(tile.operands)
-    return (
-        store,
-        restore,
-        lambda run, draw, n: _mapped(_mapped(functools.partial(step, n=n)))(run, store(draw), operands),
-    )
-
-
-def _mapped(step: Callable[..., Run]) -> Callable[..., Run]:
-    """``step`` over the first axis of its arguments. An axis of length 1 is shared, and stays so."""
-
-    def over_lanes(*arguments: Any) -> Run:
-        axes = jax.tree.map(lambda leaf: 0 if len(leaf) > 1 else None, arguments)
-        squeezed = jax.tree.map(lambda leaf: leaf if len(leaf) > 1 else leaf[0], arguments)
-        run = jax.vmap(step, axes, axes[0])(*squeezed) if jax.tree.leaves(axes) else step(*squeezed)
-        return jax.tree.map(lambda new, old: new.reshape(old.shape), run, arguments[0])
-
-    return over_lanes
+        loop, snapshots = lax.scan(to_stop, (run, n, zeros(jax.eval_shape(tile.draw, 0)), jnp.int64(-1)), stops)
+    return loop[0], snapshots
 
 
 def _put(buffers: Any, values: Any, *corner: Any) -> Any:

@@ -6,6 +6,8 @@ from jax import Array
 
 from gtdjax.core.parts import Part
 
+Span = Literal["window", "onward"] | None
+
 
 class Probe(Part):
     """``dims`` names the axes of one run's value.
@@ -14,7 +16,7 @@ class Probe(Part):
     """
 
     dims: ClassVar[tuple[str, ...]] = ()
-    span: ClassVar[Literal["window", "onward"] | None] = None
+    span: ClassVar[Span] = None
 
     @property
     def scratch(self) -> int:

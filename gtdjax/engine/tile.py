@@ -13,6 +13,7 @@ from gtdjax.engine.probes import Probe
 from gtdjax.engine.tiling import Tiling
 from gtdjax.engine.worlds import World
 from gtdjax.rules import hints
+from gtdjax.rules.lanes import total
 
 
 class Run(NamedTuple):
@@ -67,9 +68,7 @@ class Tile:
         draw = jax.eval_shape(lambda: row(self.draw(0), 0))
         while shapes != wider:
             shapes = wider
-            wider = jax.tree.map(
-                _wider, shapes, jax.eval_shape(lambda *given: self.step(*given, jnp.int64(0)), shapes, draw)
-            )
+            wider = jax.tree.map(_wider, shapes, jax.eval_shape(self.step, shapes, draw, jnp.int64(0)))
         return wider
 
     def _fold(self, run: Run, n: Array) -> dict[str, Any]:
@@ -113,7 +112,8 @@ class Tile:
 def _all_finite(arrays: Any) -> Array:
     finite = jnp.ones((1, 1), bool)
     for array in arrays:
-        finite &= jnp.all(jnp.isfinite(array), tuple(range(array.ndim - 2)))
+        # A sum of zeros and NaNs is vectorised, whereas a long test of all entries is not.
+        finite &= total((array - array).reshape(-1, *array.shape[-2:])) == 0
     return finite
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gtdjax.engine.job import Job
 
-Layout = Literal["settings", "seeds", "features"]
+Layout = Literal["settings", "seeds"]
 
 VECTOR = 8
 MIN_LANES = 32
@@ -57,9 +57,7 @@ class Tiling:
             return 60 + self.runs * (10 + 0.3 * d) * (1 + self.runs * d / 2**14) * (3 if self.runs == 1 else 1)
         if self.innermost == "seeds":
             return 20 + self.seeds * (2 + 0.5 * d + self.settings * sharing * (0.3 + 0.25 * d))
-        if self.innermost == "features":
-            return self.seeds * (40 + 0.5 * d + self.settings * sharing * (8 + 0.2 * d))
-        per_run = 0 if self.runs == 1 else self.settings * sharing * (0.3 + 0.15 * d * (1 + d / 100))
+        per_run = 0 if self.runs == 1 else self.settings * sharing * (0.3 + 0.15 * d * (1 + d * self.settings / 4000))
         return self.seeds * (18 + 0.9 * d + per_run)
 
 

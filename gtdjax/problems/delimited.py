@@ -78,7 +78,7 @@ def parse(text: str, name: str, rows_expected: int | None = None) -> Sheet:
 
 
 def _starts_table(row: Row, last: Row) -> bool:
-    """A label followed by 0, 1, 2, … is a header, and a label followed by a number is a title unless all rows have one."""
+    """A label before 0, 1, 2, … is a header. A label before a number is a title, unless all rows have one."""
     labelled_like_the_rest = _is_number(row.cells[0]) or (
         not _is_number(last.cells[0]) and row.cells[0].lower() not in INDEX_NAMES
     )
@@ -169,7 +169,8 @@ def _numbers(body: list[Row], separator: str, indexed: bool) -> np.ndarray:
         dotted = [(row.line, cell) for row in body for cell in row.cells if "." in cell]
         if dotted and all(_GROUPED.fullmatch(cell.replace(".", ",")) for _, cell in dotted):
             raise ValueError(
-                f"line {dotted[0][0]}: the point in {dotted[0][1]!r} may mark decimals or thousands; separate columns with commas"
+                f"line {dotted[0][0]}: the point in {dotted[0][1]!r} may mark decimals or thousands; "
+                "separate columns with commas"
             )
     values = np.empty((len(body), len(body[0].cells)))
     for index, row in enumerate(body):

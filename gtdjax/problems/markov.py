@@ -1,11 +1,13 @@
 """Linear algebra and graph searches on sparse Markov chains."""
 
+from typing import TypeAlias
+
 import numpy as np
 import scipy.sparse
 from scipy.sparse import csgraph
 from scipy.sparse.linalg import eigs, gmres, splu
 
-Matrix = scipy.sparse.csr_array
+Matrix: TypeAlias = scipy.sparse.csr_array
 
 DENSE_STATES = 1000
 ELIMINATION_STATES = 400
@@ -70,7 +72,7 @@ def stationary(matrix: Matrix) -> np.ndarray:
     for _ in range(2):
         home = np.argmax(occupancy)
         others = scipy.sparse.diags_array((np.arange(size) != home).astype(float))
-        occupancy = np.abs(solve((matrix @ others).T.tocsr(), np.eye(1, size, home)[0]))
+        occupancy = np.abs(solve((matrix @ others).T.tocsr(), np.eye(1, size, int(home))[0]))
         if occupancy.max() < 1e3 * occupancy[home]:
             break
     return occupancy / occupancy.sum()

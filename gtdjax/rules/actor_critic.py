@@ -42,7 +42,7 @@ def _boxed(values: Array, bound: Any) -> Array:
 
 
 class Controller(Algorithm):
-    """What the actor-critics share. After ``bind(problem)``, ``init``, ``act`` and ``step`` are pure functions of one run.
+    """What the actor-critics share. After ``bind(problem)``, ``init``, ``act`` and ``step`` are pure, for one run.
 
     Args:
         stepsize: γ: a number, a ``gtdjax.stepsizes.Power`` or any JAX function of the count.
@@ -98,7 +98,7 @@ class Controller(Algorithm):
 
     def without_rates(self) -> Self:
         """Only what says how θ and the critic are to be read: the policy, the critic's features and x*."""
-        names = (field.name for field in dataclasses.fields(self))  # type: ignore[arg-type]
+        names = (field.name for field in dataclasses.fields(self))
         return self._with(**{name: None for name in names if name not in ("policy", "features", "home")})
 
     @property

@@ -93,7 +93,7 @@ class Evaluator(Algorithm):
         )
 
     def _bind(self, instances: Instances) -> Self:
-        parts = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # type: ignore[arg-type]
+        parts = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return self._with(**{name: part.bind(instances) for name, part in parts.items() if hasattr(part, "bind")})
 
     @property

@@ -116,7 +116,7 @@ class GTD0(GradientTD):
     """
 
     solves_minimax = True
-    theta_direction = GTDa.theta_direction  # type: ignore[assignment]
+    theta_direction = GTDa.theta_direction
 
     def x_direction(self, z: Sample, state: State) -> Direction:
         return [(z.delta(state.theta), z.e), (-z.rho if self.x_update == "weighted" else -1.0, state.x)]

@@ -20,11 +20,11 @@ PARTIAL_SUM = 8
 def total(terms: Array) -> Array:
     """The sum over the first axis."""
     length, lanes = terms.shape[0], terms.shape[1:]
-    if length <= SHORT_SUM or terms.size == length or not hints.active():
+    whole, alone = length - length % PARTIAL_SUM, terms.size == length
+    if length <= SHORT_SUM or (alone and length > SHORT_SUM * PARTIAL_SUM) or not hints.active():
         return jnp.sum(terms, 0)
-    # The compiler vectorises a short sum across the lanes, but not a long one.
-    whole = length - length % PARTIAL_SUM
-    partial = hints.once(jnp.sum(terms[:whole].reshape(-1, PARTIAL_SUM, *lanes), 1))
+    # The compiler vectorises short sums across the lanes, or in a single run across each other.
+    partial = hints.once(jnp.sum(terms[:whole].reshape(-1, PARTIAL_SUM, *lanes), 0 if alone else 1))
     return total(partial) + jnp.sum(terms[whole:], 0)
 
 

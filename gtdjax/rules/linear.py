@@ -153,7 +153,7 @@ class LinearAlgorithm(Evaluator):
             else (vector, memory)
             for rate, vector, terms, memory in zip(rates, vectors, products, state.optimizer_states, strict=True)
         ]
-        return tuple(zip(*moves, strict=True))  # type: ignore[return-value]
+        return tuple(zip(*moves, strict=True))
 
     def _with_x(self, state: State, x: Array) -> State:
         return state

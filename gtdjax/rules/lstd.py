@@ -45,7 +45,9 @@ class LSTDState(NamedTuple):
     def theta_projections(self) -> Array:
         return jnp.zeros_like(self.count)
 
-    x_projections = theta_projections
+    @property
+    def x_projections(self) -> Array:
+        return self.theta_projections
 
 
 class LSTD(Evaluator):
@@ -58,7 +60,7 @@ class LSTD(Evaluator):
     """
 
     matrices = 1
-    mean_directions = TD.mean_directions  # type: ignore[assignment]
+    mean_directions = TD.mean_directions
 
     _: dataclasses.KW_ONLY
     emphatic: bool = static(default=False)

@@ -24,7 +24,9 @@ def iterate(advance: Callable[[Any], tuple[Any, Array]], value: Any, done: Array
         following, finished = advance(value)
         return jax.tree.map(lambda old, new: jnp.where(done, old, new), value, following), done | finished, count + 1
 
-    return lax.while_loop(lambda loop: ~jnp.all(loop[1]) & (loop[2] < MAX_ITERATIONS), body, (value, done, 0))[0]
+    return lax.while_loop(
+        lambda loop: ~jnp.all(loop[1]) & (loop[2] < MAX_ITERATIONS), body, (value, done, jnp.int32(0))
+    )[0]
 
 
 def falling_root(

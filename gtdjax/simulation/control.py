@@ -11,9 +11,13 @@ from gtdjax.engine.control_world import ControlWorld
 from gtdjax.engine.probes import Probe
 from gtdjax.engine.worlds import World
 from gtdjax.problems.instances import Instances
-from gtdjax.rules.lanes import per_run, unbatched
+from gtdjax.rules import hints
+from gtdjax.rules.lanes import per_run, total, unbatched
 from gtdjax.simulation.catalogue import Builders, Catalogue
 from gtdjax.simulation.measures import Measure, Scalar
+
+FEW_STATES = 32
+"""Up to here, eliminating states in all lanes at once beats a factorisation for each run."""
 
 
 class Critic(Scalar):
@@ -33,6 +37,12 @@ class Exact(Measure):
         return 4 * len(self.rewards) ** 2
 
     def __call__(self, state: Any) -> Array:
+        if self.quantity == "average_reward" and len(self.rewards) <= FEW_STATES:
+            table = per_run(
+                lambda policy, theta: policy.table(theta), state.count.ndim, self.algorithm.policy, state.theta
+            )
+            chain = total(jnp.swapaxes(hints.once(table)[:, :, None] * self.transitions, 0, 1))
+            return _long_run_mean(chain, self.rewards)
         return per_run(Exact._of_one_run, state.count.ndim, self, state.theta, state.critic)
 
     def _of_one_run(self, theta: Array, critic: Array) -> Array:
@@ -47,6 +57,20 @@ class Exact(Measure):
             return jnp.linalg.norm(pullback(occupancy[:, None] * (self.transitions @ shifted))[0])  # (A.1)
         gap = self.algorithm.values(critic) - shifted
         return jnp.sqrt(jnp.abs(occupancy) @ (gap - home @ gap) ** 2)
+
+
+def _long_run_mean(chain: Array, rewards: Array) -> Array:
+    """η in each lane, by merging the last state into those that lead to it until one is left.
+
+    A row holds a state's reward and its moves per unit of time, so a merger is a weighted mean, and cannot overflow.
+    """
+    rows = jnp.concatenate([jnp.broadcast_to(rewards[:, None], chain[:, :1].shape), chain], 1)
+    while len(rows := hints.once(rows)) > 1:
+        entering, leaving = rows[:-1, -1:], total(rows[-1, 1:-1])
+        both = entering + leaving
+        own, merged = hints.once((jnp.where(both == 0, 1, leaving / both), jnp.where(both == 0, 0, entering / both)))
+        rows = own * rows[:-1, :-1] + merged * rows[-1, :-1]
+    return rows[0, 0]
 
 
 def _solve_both_ways(matrix: Array, right: Array, left: Array) -> tuple[Array, Array]:

@@ -12,15 +12,9 @@ from gtdjax.core.parts import Part, static
 from gtdjax.engine.probes import Probe
 from gtdjax.rules import hints
 from gtdjax.rules.functions import Function
-from gtdjax.rules.lanes import SHORT_SUM, dot, total
+from gtdjax.rules.lanes import dot
+from gtdjax.simulation.products import transform, triangular_squared_norm
 from gtdjax.theory.solution import Solution
-
-
-def transform(matrix: Array, vector: Array) -> Array:
-    """matrixᵀ·vector in each lane."""
-    if len(vector) <= SHORT_SUM or hints.active():
-        return total(matrix * vector[:, None])
-    return jnp.einsum("ij...,i...->j...", matrix, vector)
 
 
 class Measure(Probe):
@@ -80,13 +74,12 @@ class Affine(Part):
 
 
 class Error(Length):
-    """‖M(θ, 1)‖: the RMSPBE or the RMSVE."""
+    """‖M(θ, 1)‖ for an upper triangular M: the RMSPBE or the RMSVE."""
 
     residual: Affine
 
     def squared(self, state: Any) -> Array:
-        residual = hints.once(self.residual(state.theta))
-        return dot(residual, residual)
+        return triangular_squared_norm(self.residual.matrix, self.residual.offset, state.theta)
 
 
 class Objective(Measure):

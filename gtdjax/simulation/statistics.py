@@ -1,12 +1,12 @@
 """Probes that accumulate over iterates inside the scan, in constant memory and always in float64."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
 from gtdjax.core.parts import static
-from gtdjax.engine.probes import Probe
+from gtdjax.engine.probes import Probe, Span
 from gtdjax.rules import hints
 from gtdjax.simulation.measures import Distance, Length, Measure
 
@@ -18,7 +18,7 @@ def _zero(state: Any, *shape: int) -> Array:
 class Mean(Probe):
     """The mean of a measure over the window. A running mean keeps its digits, where a sum would grow."""
 
-    span = "window"
+    span: ClassVar[Span] = "window"
     measure: Measure
 
     @property

@@ -63,10 +63,9 @@ class Progress:
                 if stored["layout"] != _layout(runner):
                     return cls.fresh(runner, piece)
                 tiles, step, stops, updates = stored["place"].tolist()
-                structure = jax.tree.structure(runner.program.run)
-                runs = (
-                    None if step < 0 else structure.unflatten(stored[f"run_{i}"] for i in range(structure.num_leaves))
-                )
+                leaves, structure = jax.tree.flatten(runner.program.run)
+                kept = (stored[f"run_{index}"] for index in range(len(leaves)))
+                runs = None if step < 0 else jax.tree.unflatten(structure, kept)
                 arrays = {name: stored[f"value_{index}"] for index, name in enumerate(runner.shapes())}
         except (EOFError, KeyError, OSError, ValueError, zipfile.BadZipFile):
             return cls.fresh(runner, piece)

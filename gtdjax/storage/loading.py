@@ -92,7 +92,7 @@ class _Stored:
 
 
 class _Backend(BackendEntrypoint):
-    def open_dataset(self, stored: Any, *, drop_variables: Any = None) -> xr.Dataset:  # type: ignore[override]
+    def open_dataset(self, stored: Any, *, drop_variables: Any = None) -> xr.Dataset:
         frames, details = [plan.frame for plan in stored.plans], stored.plans[0].details
         frame = xr.concat(frames, "seed", data_vars="minimal", coords="minimal", compat="override", join="override")
         frame = frame.sel(seed=stored.seeds).assign_attrs(seeds=len(stored.seeds))

@@ -144,7 +144,8 @@ def check(path: Path, overrides: dict[str, int]) -> str:
     theorems = [repr(gj.theory.check(first, each)) for each in study.algorithms.values() if isinstance(each, Evaluator)]
     estimate = (
         f"{runs:,} runs and {sum(each.updates for each in experiments):.3g} updates: about "
-        f"{datetime.timedelta(seconds=max(1, round(seconds)))} (h:mm:ss) on this machine, and {format_bytes(size)} on disk."
+        f"{datetime.timedelta(seconds=max(1, round(seconds)))} (h:mm:ss) on this machine, "
+        f"and {format_bytes(size)} on disk."
     )
     return "\n\n".join([f"{path} is valid: {study.title}", *theorems, estimate])
 

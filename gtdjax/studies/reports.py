@@ -3,6 +3,7 @@
 import io
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -165,7 +166,8 @@ def _of_limits(study: xr.Dataset, theory: dict[str, xr.Dataset]) -> dict[str, An
 
 
 def _limits_figure(study: xr.Dataset, prediction: xr.Dataset | None, stability: xr.Dataset | None) -> Figure:
-    dims, drawings = list(study.mixed.dims), []
+    dims = list(study.mixed.dims)
+    drawings: list[Callable[[Any], Any]] = []
     x = next((dim for dim in dims if dim in study.stepsize_alpha.dims), None)
     others = [dim for dim in dims if dim != x]
     # Two axes fit in a figure. The others are shown at their first values.

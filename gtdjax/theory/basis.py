@@ -60,4 +60,4 @@ def value_error_map(problem: Problem) -> np.ndarray:
     """A triangular matrix M with ‖M(θ, 1)‖² = Σ w (φᵀθ − v_π)², where w ∝ ξ · interest sums to 1."""
     weights = (problem.xi * problem.interest)[problem.visited]
     rows = np.column_stack([problem.features, -problem.v])[problem.visited]
-    return np.linalg.qr(np.sqrt(weights / weights.sum())[:, None] * rows, mode="r")
+    return np.asarray(np.linalg.qr(np.sqrt(weights / weights.sum())[:, None] * rows, mode="r"))

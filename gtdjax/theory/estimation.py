@@ -124,7 +124,12 @@ def _long_sums(walk: RandomWalk, algorithm: Any, burn_in: Array, blocks: Array, 
         position, (state, sums) = carry
         carry = position, (state, jnp.where(block == burn_in, 0, sums))
         draws = walk.draw(algorithm, seeds, block)
-        return lax.scan(lambda carry, draw: (conform(walk.step(algorithm, *carry, draw), carry), None), carry, draws)[0]
+
+        def step(carry: Any, draw: Any) -> tuple[Any, None]:
+            position, state = carry
+            return conform(walk.step(algorithm, position, state, draw), carry), None
+
+        return lax.scan(step, carry, draws)[0]
 
     @cpu.one_kernel
     def run(carry: Any) -> Any:

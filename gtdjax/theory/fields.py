@@ -57,7 +57,7 @@ def edge_lambdas(problem: Problem, traces: Traces) -> list[np.ndarray]:
     """λ on every edge, for each part of a trace whose rules depend on the edge alone."""
     edges, unread = problem.edges, np.zeros((1, 1))
     fields = (edges.reward, edges.discount, edges.rho, edges.next_state, edges.behavior, edges.target)
-    transition = Transition(unread, unread, *fields, problem.interest[edges.next_state])  # type: ignore[arg-type, misc]
+    transition = Transition(unread, unread, *fields, problem.interest[edges.next_state])  # type: ignore[arg-type]
     with jax.enable_x64():
         return [np.broadcast_to(rule(transition, unread, None), edges.state.shape) for rule in traces.rules]  # type: ignore[arg-type]
 

@@ -58,7 +58,7 @@ def linearise(algorithm: Any, field: Field, limit: LimitSet) -> Linearisation:
     if algorithm.regularizer is not None:
         own = own - np.nan_to_num(penalties.hessian(algorithm.regularizer, limit.theta), nan=1e12, posinf=1e12)
         push = push - penalties.gradient(algorithm.regularizer, limit.theta)
-    scale = np.linalg.norm(dynamics.b) + np.linalg.norm(dynamics.A) * np.linalg.norm(limit.theta)
+    scale = float(np.linalg.norm(dynamics.b) + np.linalg.norm(dynamics.A) * np.linalg.norm(limit.theta))
     theta_rows, theta_binds = _reflected(np.hstack([own, dynamics.Q]), 0, limit.theta, push, scale)
     x_push = residual - dynamics.G @ limit.x if dynamics.G.any() else 0 * residual
     x_rows, x_binds = _reflected(np.hstack([dynamics.A, -dynamics.G]), size, limit.x, x_push, scale)

@@ -30,7 +30,8 @@ def stationary_moments(problem: Any, algorithm: Any, *, seeds: Any = None) -> xr
 
     (θ, x) then follows a Markov jump linear system. Its second moments obey a linear recursion, whose
     ``spectral_radius`` is below 1 exactly where it is mean-square stable. ``theta_mean``, ``theta_cov``,
-    ``x_mean`` and ``bias`` (from the optimal set) are ``inf`` elsewhere. The part of θ₀ that dependent features freeze is kept.
+    ``x_mean`` and ``bias`` (from the optimal set) are ``inf`` elsewhere.
+    The part of θ₀ that dependent features freeze is kept.
 
     >>> import gtdjax as gj
     >>> exact = stationary_moments(gj.problems.two_state(), gj.GTDb(0.01, eta=4))
@@ -41,7 +42,8 @@ def stationary_moments(problem: Any, algorithm: Any, *, seeds: Any = None) -> xr
     constant_stepsizes(algorithm, "stationary_moments")
     _refuse_nonlinear(algorithm)
     sweep, shared = instances.sweep(algorithm), instances.sweep(algorithm.limit_settings())
-    results, unit_systems = [], {}
+    results = []
+    unit_systems: dict[Any, Any] = {}
     for cell in sweep.cells():
         instance, one, key = instances.at(cell), select(algorithm, cell), tuple(cell[dim] for dim in shared.dims)
         if key not in unit_systems:

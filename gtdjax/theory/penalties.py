@@ -53,12 +53,12 @@ def balance(M: np.ndarray, c: np.ndarray, regularizer: Any) -> np.ndarray:
         def jacobian(u: np.ndarray) -> np.ndarray:
             return M * (exponent / scale * np.abs(u / scale) ** (exponent - 1)) - identity
 
-        return theta(_newton(lambda u: M @ theta(u) + c - u, jacobian, 0 * c, np.linalg.norm(c)))
+        return theta(_newton(lambda u: M @ theta(u) + c - u, jacobian, 0 * c, float(np.linalg.norm(c))))
     return _newton(
         lambda theta: M @ theta + c - gradient(regularizer, theta),
         lambda theta: M - np.nan_to_num(hessian(regularizer, theta), nan=1e12, posinf=1e12, neginf=-1e12),
         np.linalg.lstsq(1e-3 * np.abs(M).max() * identity - M, c)[0],
-        np.linalg.norm(c) + np.linalg.norm(gradient(regularizer, 0 * c)),
+        float(np.linalg.norm(c) + np.linalg.norm(gradient(regularizer, 0 * c))),
     )
 
 

@@ -159,12 +159,12 @@ class Solution:
 
     @functools.cached_property
     def bellman_error_map(self) -> xr.DataArray:
-        """M with RMSPBE = ‖M(θ, 1)‖."""
+        """An upper triangular M with RMSPBE = ‖M(θ, 1)‖."""
         return self._by_field(lambda field: np.linalg.qr(field.error_map, mode="r"), "component", "feature")
 
     @functools.cached_property
     def value_error_map(self) -> xr.DataArray:
-        """M with RMSVE = ‖M(θ, 1)‖."""
+        """An upper triangular M with RMSVE = ‖M(θ, 1)‖."""
         return self._by_problem(value_error_map, "component", "feature")
 
     @functools.cached_property
