@@ -88,6 +88,8 @@ def test_transitions_as_stacked_rows_or_as_a_list_with_rewards(tmp_path):
     ("name", "text", "message"),
     [
         ("behavior", "", "no rows of numbers"),
+        ("features", "state,a,b\nlow,1,n/a\nmid,1,2\nhigh,1,3", "line 2, column 3: 'n/a' is not a number"),
+        ("features", "low,1,1\nmid,1,2\nhigh,1,3\nTotal,3,6", "line 4 is a total"),
         ("behavior", CLEAN.replace("0.75", "x"), "line 2, column 2: 'x' is not a number"),
         ("behavior", CLEAN.replace("0.5", "n/a"), "line 1, column 1: 'n/a' is not a number"),
         ("behavior", CLEAN.replace("0.75", ""), "line 2, column 2: '' is not a number"),

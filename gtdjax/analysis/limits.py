@@ -62,8 +62,8 @@ def study(
     >>> import gtdjax as gj
     >>> algorithm = gj.GTDb(gj.axis("alpha", [0.005, 0.01]), eta=4)
     >>> found = study(gj.problems.two_state(), algorithm, burn_in=150, horizon=500, seeds=32, epsilon=[0.5, 1])
-    >>> found.bias_norm.values.round(1)
-    array([0.3, 0.5])
+    >>> (4 * found.bias_norm).values.round()  # 0.25 and 0.5
+    array([1., 2.])
     """
     plan = Plan.of(problem, algorithm, burn_in, horizon, seeds, epsilon, dtype)
     confidence, folders = intervals.read_confidence(confidence), _folders(out, plan)

@@ -69,7 +69,9 @@ def learning_curves(
         entries.append((line, f"{label} ({lost:.0%} diverged)".strip() if lost else label))
         if mean_path is not None and (path := style.matching(_variable(mean_path, metric), own)).notnull().any():
             path = path.mean("seed") if "seed" in path.dims else path
-            ax.plot(path.step, style.shown(path), color=look["color"], linestyle="--", linewidth=1)
+            ax.plot(
+                path.step, style.shown(path), color=look["color"] if label else "black", linestyle="--", linewidth=1
+            )
     ax.set_yscale("log" if log else "linear")
     ax.ticklabel_format(axis="x", scilimits=(-3, 5), useMathText=True)
     return style.finish(
@@ -203,7 +205,9 @@ def scaling(
         if prediction is not None:
             own = study.isel(cell)
             curve = _predicted(style.matching(prediction, own[quantity]), own, quantity).sortby(along)
-            ax.plot(curve[along], style.shown(curve), color=look["color"], linestyle="--", linewidth=1)
+            ax.plot(
+                curve[along], style.shown(curve), color=look["color"] if label else "black", linestyle="--", linewidth=1
+            )
     ax.set(xscale="log", yscale="log" if (style.shown(values) > 0).any() else "linear")
     return style.finish(
         ax, style.title(x), style.title(quantity), entries + [(PREDICTION, "prediction")] * (prediction is not None)

@@ -96,7 +96,8 @@ def _sized(signature: Signature, run_bytes: int, record_bytes: int, other_bytes:
 
 @functools.lru_cache(maxsize=256)
 def executable(signature: Signature, device: Any) -> Any:
-    traced, sharding = program(signature), jax.sharding.SingleDeviceSharding(device)
+    traced = program(signature)
+    sharding = jax.sharding.make_single_device_sharding(device)
     options = cpu.compiler_options() if device.platform == "cpu" else None
     jitted = jax.jit(traced.function, in_shardings=sharding, out_shardings=sharding, compiler_options=options)
     with jax.default_matmul_precision("highest"):

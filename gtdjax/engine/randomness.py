@@ -1,20 +1,22 @@
-"""Counter-based random numbers. What a seed draws at a step depends on that seed and step alone."""
+"""Counter-based random numbers. What a seed draws at a step depends on that seed and step alone.
+
+``jax.random`` is not used, because its streams change between releases, and a stored study must extend on any.
+"""
 
 import enum
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from gtdjax.rules import hints
+from gtdjax.rules.lanes import with_lanes
 
-GENERATOR = "philox4x32"
 BLOCK = 128
 """Steps drawn at a time. Changing it would change every trajectory."""
 
 MAX_STEPS = BLOCK * 2**32
+LOW_WORD = 2**32 - 1
 
 
 class Stream(enum.IntEnum):
@@ -24,31 +26,44 @@ class Stream(enum.IntEnum):
     ACTIONS = 3
 
 
-def _draw(seeds: Array, stream: Stream, block: Any, sample: Callable[[Array], Array]) -> Array:
-    def key_of(seed: Array) -> Array:
-        key = jax.random.key(seed, impl=GENERATOR)
-        return jax.random.key_data(jax.random.fold_in(jax.random.fold_in(key, int(stream)), block))
+def philox(key: Array, counter: tuple[Any, Any, Any, Any]) -> Array:
+    """The first 64 bits of Philox4x32-10 (Salmon et al. 2011), for a 64-bit key and four 32-bit words."""
+    a, b, c, d = (jnp.asarray(word, jnp.uint64) for word in counter)
+    key = key.astype(jnp.uint64)
+    low, high = key & LOW_WORD, key >> 32
+    for _ in range(10):
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b, c, d = (second >> 32) ^ b ^ low, second & LOW_WORD, (first >> 32) ^ d ^ high, first & LOW_WORD
+        low, high = (low + 0x9E3779B9) & LOW_WORD, (high + 0xBB67AE85) & LOW_WORD
+    return a << 32 | b
 
-    keys = hints.once(jax.vmap(key_of, out_axes=-1)(seeds.ravel()))
-    draws = jax.vmap(lambda key: sample(jax.random.wrap_key_data(key, impl=GENERATOR)), -1, -1)(keys)
-    return draws.reshape(draws.shape[:-1] + seeds.shape)
+
+def _bits(seeds: Array, stream: Stream, block: Any, count: int = 1) -> Array:
+    """With the axes (step, draw, …lanes)."""
+    steps, draws = with_lanes(jnp.arange(BLOCK), seeds.ndim + 2), with_lanes(jnp.arange(count), seeds.ndim + 1)
+    return philox(seeds[None, None], (steps, block, int(stream), draws[None]))
+
+
+def _uniform(bits: Array) -> Array:
+    """In (0, 1), and symmetric about ½. It is float64 in any run, so that float32 sees the same trajectory."""
+    return ((bits >> 12).astype(jnp.float64) + 0.5) * 2.0**-52
 
 
 def first_bits(seeds: Array) -> Array:
     """The 64 bits that choose each seed's first state."""
-    return _draw(seeds, Stream.START, 0, lambda key: jax.random.bits(key, (), jnp.uint64))
+    return philox(seeds, (0, 0, int(Stream.START), 0))
 
 
 def edge_bits(seeds: Array, block: Array) -> Array:
     """64 bits for each step of a block and each seed."""
-    return _draw(seeds, Stream.EDGES, block, lambda key: jax.random.bits(key, (BLOCK,), jnp.uint64))
+    return _bits(seeds, Stream.EDGES, block)[:, 0]
 
 
 def reward_noise(seeds: Array, block: Array) -> Array:
-    """Standard normal numbers. They are float64 in any run, since float32 would draw different ones."""
-    return _draw(seeds, Stream.REWARDS, block, lambda key: jax.random.normal(key, (BLOCK,), jnp.float64))
+    """A standard normal number for each step of a block and each seed."""
+    return 2**0.5 * lax.erf_inv(hints.once(2 * _uniform(_bits(seeds, Stream.REWARDS, block)[:, 0]) - 1))
 
 
 def action_uniforms(seeds: Array, block: Array, count: int) -> Array:
-    """``count`` numbers in [0, 1) for each step of a block and each seed."""
-    return _draw(seeds, Stream.ACTIONS, block, lambda key: jax.random.uniform(key, (BLOCK, count), jnp.float64))
+    """``count`` uniform numbers for each step of a block and each seed."""
+    return _uniform(_bits(seeds, Stream.ACTIONS, block, count))

@@ -20,6 +20,7 @@ class Bar(tqdm):
     """A progress bar over updates, which may span several simulations."""
 
     announced = 0
+    asked_for = False
 
     def announce(self, updates: int) -> None:
         """Count updates that later calls of ``expect`` will bring, so that the time left covers them."""
@@ -27,6 +28,9 @@ class Bar(tqdm):
         self.announced += updates
 
     def expect(self, updates: int) -> None:
+        # A bar that was asked for waits until the arguments have been checked, and then shows however short the run.
+        if self.asked_for:
+            self.delay = 0.0
         covered = min(updates, self.announced)
         self.total += updates - covered
         self.announced -= covered
@@ -34,11 +38,13 @@ class Bar(tqdm):
 
 def progress_bar(progress: bool | None) -> Bar:
     """With ``progress=None``, the bar shows in a terminal or in Jupyter once a run has lasted a moment."""
-    watched = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
-    return Bar(
+    in_jupyter = type(sys.stderr).__module__.startswith("ipykernel")
+    watched = in_jupyter or (sys.stderr is not None and sys.stderr.isatty())
+    bar = Bar(
+        file=sys.stdout if in_jupyter else None,
         total=0,
         disable=not (watched if progress is None else progress),
-        delay=QUIET_SECONDS if progress is None else 1e-6,
+        delay=QUIET_SECONDS,
         unit=" updates",
         unit_scale=True,
         dynamic_ncols=True,
@@ -46,6 +52,8 @@ def progress_bar(progress: bool | None) -> Bar:
         mininterval=0.25,
         smoothing=0.1,
     )
+    bar.asked_for = bool(progress)
+    return bar
 
 
 def share(work: Callable[[T, Any], Generator[int]], items: Iterable[T], devices: list[Any], bar: tqdm) -> None:

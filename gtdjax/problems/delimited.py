@@ -67,11 +67,12 @@ def parse(text: str, name: str, rows_expected: int | None = None) -> Sheet:
         separator, rows = ";", _rows(lines, ";")
     start = next((index for index, row in enumerate(rows) if _starts_table(row, rows[-1])), None)
     if start is None:
-        raise ValueError(
-            "it holds no rows of numbers" + (f"; line {rows[-1].line} is {rows[-1].cells}" if rows else "")
-        )
+        last = f" (line {rows[-1].line} is {rows[-1].cells}); only the first column may hold text" if rows else ""
+        raise ValueError(f"it holds no rows of numbers{last}")
     header, body = rows[start - 1] if start else None, rows[start:]
     _refuse_damaged_first_row(header, body[0])
+    if body[-1].cells[0].lower().rstrip(":") in ("total", "sum"):
+        raise ValueError(f"line {body[-1].line} is a total, which is no state; remove it")
     if rows_expected is not None and len(body) == rows_expected + 1 and _counts_up(body[0].cells):
         header, body = body[0], body[1:]
     return _sheet(header, body, name, separator)
@@ -92,7 +93,8 @@ def _refuse_damaged_first_row(header: Row | None, first: Row) -> None:
         and any(map(_is_number, header.cells))
         and not _counts_up(header.cells[1:])
     ):
-        column = next(index for index, cell in enumerate(header.cells) if not _is_number(cell))
+        columns = [index for index, cell in enumerate(header.cells) if not _is_number(cell)]
+        column = columns[0] if _is_number(first.cells[0]) else columns[-1]
         raise ValueError(f"line {header.line}, column {column + 1}: {header.cells[column]!r} is not a number")
 
 

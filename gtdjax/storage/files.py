@@ -44,7 +44,7 @@ def write_dataset(path: Path, dataset: xr.Dataset, replace: bool = True) -> None
     buffer = io.BytesIO()
     with H5NetCDFStore.open(buffer, mode="w", lock=False) as store:
         dataset.dump_to_store(store, encoding={name: {"_FillValue": None} for name in dataset.variables})
-    write(path, buffer.getbuffer(), replace)
+    write(path, buffer.getvalue(), replace)
 
 
 def read_dataset(path: Path) -> xr.Dataset:
