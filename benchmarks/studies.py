@@ -31,15 +31,15 @@ def on_workers(simulate, count):
     with LocalCluster(n_workers=count, **options) as cluster, Client(cluster) as client:
         for worker, core in zip(client.nthreads(), sorted(os.sched_getaffinity(0)), strict=False):
             client.run(pin, core, workers=[worker])
-        simulate(seeds=1000, client=client)
-        return seconds(partial(simulate, seeds=4000, client=client))
+        simulate(seeds=200, client=client)
+        return seconds(partial(simulate, seeds=1600, client=client))
 
 
 def main():
     print(machine())
     work = WORKLOADS["grid"]
-    simulate = partial(gj.simulate, work.chains().problem(), work.algorithm(), steps=20_000, progress=False)
-    minute = partial(simulate, steps=100_000, seeds=6400)
+    simulate = partial(gj.simulate, work.chains().problem(), work.algorithm(), steps=100_000, progress=False)
+    minute = partial(simulate, seeds=6400)
     minute(seeds=64)
     with tempfile.TemporaryDirectory() as folder:
         plain, stored = seconds(minute), seconds(partial(minute, out=folder))
@@ -47,8 +47,8 @@ def main():
     one, two = on_workers(simulate, 1), on_workers(simulate, 2)
     print(f"one single-core worker {one:.1f} s, two {two:.1f} s: {one / two:.2f}×", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        share = partial(simulate, steps=1000, seeds=10**7 // work.pairs, out=folder, shard=(1, 10_000))
-        print(f"planning 10⁷ runs and computing one shard in 10,000: {seconds(share):.1f} s")
+        share = partial(simulate, steps=1000, seeds=10**7 // work.pairs, out=folder, shard=(1, 100))
+        print(f"planning 10⁷ runs and computing one shard in 100: {seconds(share):.1f} s")
 
 
 if __name__ == "__main__":

@@ -71,9 +71,9 @@ def test_four_loops_fixed_points():
 
 
 def test_four_loops_with_scaled_traces_by_lstd():
-    """The 2018 paper's Figure 4, read off the plot to about 0.015."""
+    """The 2018 paper's Figure 4, read off the plot to about 0.015. The means here have standard errors of 0.001."""
     algorithm = gj.LSTD(lam=gj.lambdas.Scaled(gj.axis("bound", [10, 30, 50])))
-    result = gj.simulate(gj.problems.four_loops(), algorithm, steps=300_000, seeds=20, record=())
+    result = gj.simulate(gj.problems.four_loops(), algorithm, steps=300_000, seeds=160, record=())
     np.testing.assert_allclose(relative_distance(result.final_theta.values).mean(1), [0.085, 0.04, 0.04], atol=0.015)
 
 

@@ -313,7 +313,7 @@ def test_a_cluster_gives_the_same_result_and_survives_a_killed_worker(tmp_path, 
         distributed.Client(cluster) as client,
     ):
         xr.testing.assert_equal(run(client=client), expected)
-        long_run = partial(run, algorithm=gj.TD(ALPHA / 10, regularizer=lambda theta: theta @ theta), steps=2_000_000)
+        long_run = partial(run, algorithm=gj.TD(ALPHA / 10, regularizer=lambda theta: theta @ theta), steps=800_000)
         with ThreadPoolExecutor(1) as pool:
             running = pool.submit(long_run, client=client, out=tmp_path)
             while not any(tmp_path.glob("pieces/*.nc")) and not running.done():

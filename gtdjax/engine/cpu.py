@@ -13,6 +13,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from gtdjax.core import jaxprs
+from gtdjax.rules import hints
 
 # xla_cpu_copy_insertion_use_region_analysis is tempting, but makes JAX 0.10 read a loop's counter too late.
 OPTIONS = {
@@ -30,9 +31,9 @@ FUSABLE = frozenset(
     ceil clamp closed_call concatenate cond convert_element_type copy cos cosh custom_jvp_call custom_linear_solve
     custom_vjp_call custom_vmap_call div dynamic_slice dynamic_update_slice eq erf erf_inv erfc exp exp2 expm1 floor
     gather ge gt integer_pow iota is_finite jit le log log1p logistic lt max min mul ne neg not one_minus_square
-    optimization_barrier or pad pow reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round
-    rsqrt scan select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt square
-    squeeze stack stop_gradient sub tan tanh transpose unstack while xla_metadata_value xor
+    optimization_barrier or pad pow reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev
+    round rsqrt scan select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh slice split sqrt
+    square squeeze stack stop_gradient sub tan tanh transpose unstack while xla_metadata_value xor
     """.split()  # noqa: SIM905
 )
 
@@ -63,10 +64,11 @@ def _opaque(tree: Any) -> Any:
 
 
 def one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """``function``, compiled as a single kernel if all its operations allow that."""
+    """``function`` with its hints followed, compiled as a single kernel if all its operations allow that."""
 
     def call(*arguments: Any) -> Any:
-        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        with hints.followed(barrier):
+            traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
 
         def steps(constants: list[Any], inputs: list[Any]) -> tuple[list[Any], jax.Array]:
             return jax.core.eval_jaxpr(traced.jaxpr, constants, *inputs), _touch([*constants, *inputs])

@@ -55,14 +55,14 @@ def run_tiles(
     call: Call,
 ) -> tuple[Run, Readings, Readings]:
     """Advance the runs and fill in the records and finals. Each has a row for each tile."""
+    fused = cpu.one_kernel if plan.stride is None else lambda function: function
 
     def one_tile(index: Array, outputs: Any) -> Any:
         tile = Tile.of(plan.tiling, plan.dtype, world, operands_of(index), call.window)
         kept = row(outputs[0], index)
         run = lax.cond(call.start < 0, lambda: conform(tile.start(), kept), lambda: kept)
         wanted = jaxprs.inputs_read(lambda run: tile.read_records(run, jnp.ones((1, 1), bool), call.start), run)
-        advance: Any = functools.partial(_advance, tile, plan.stride, wanted)
-        advance = cpu.one_kernel(advance) if plan.stride is None else advance
+        advance = fused(functools.partial(_advance, tile, plan.stride, wanted))
 
         def read(snapshot: list[Array], finite: Array, n: Array) -> Readings:
             leaves, structure = jax.tree.flatten(kept)
@@ -74,8 +74,7 @@ def run_tiles(
             run, n, records = loop
             stops = row(call.stops, number)
             run, (snapshots, finite) = advance(run, n, stops)
-            with hints.followed(cpu.barrier if plan.stride is None else None):
-                readings = jax.vmap(read, out_axes=2)(snapshots, finite, stops)
+            readings = fused(jax.vmap(read, out_axes=2))(snapshots, finite, stops)
             return run, stops[-1], _put(records, readings, index, 0, 0, number * plan.slots)
 
         run, n, records = lax.fori_loop(0, call.rounds, one_round, (run, jnp.maximum(call.start, 0), outputs[1]))
@@ -111,8 +110,7 @@ def _advance(tile: Tile, stride: int | None, wanted: list[bool], run: Run, n: Ar
         snapshot = [leaf for leaf, want in zip(jax.tree.leaves(loop[0]), wanted, strict=True) if want]
         return loop, (snapshot, tile.is_finite(loop[0]))
 
-    with hints.followed(cpu.barrier if stride is None else None):
-        loop, snapshots = lax.scan(to_stop, (run, n, zeros(jax.eval_shape(tile.draw, 0)), jnp.int64(-1)), stops)
+    loop, snapshots = lax.scan(to_stop, (run, n, zeros(jax.eval_shape(tile.draw, 0)), jnp.int64(-1)), stops)
     return loop[0], snapshots
 
 

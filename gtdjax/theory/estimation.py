@@ -16,7 +16,6 @@ from gtdjax.engine.randomness import BLOCK
 from gtdjax.engine.tile import conform
 from gtdjax.engine.worlds import RandomWalk, random_walk
 from gtdjax.problems.problem import Problem
-from gtdjax.rules import hints
 from gtdjax.rules.traces import Sample, Traces
 from gtdjax.rules.transition import Transition
 from gtdjax.theory.basis import once_per_problem
@@ -98,8 +97,7 @@ def _sums(walk: RandomWalk, traces: Traces, outlook: Array, burn_in: Array, bloc
 
     @cpu.one_kernel
     def run_block(carry: Any, block: Array) -> Any:
-        with hints.followed(cpu.barrier):
-            return lax.scan(step, carry, walk.draw(algorithm, seeds, block))
+        return lax.scan(step, carry, walk.draw(algorithm, seeds, block))
 
     def add_block(block: Array, loop: Any) -> Any:
         carry, (rows, added, cut, following) = run_block(loop[0], block)
@@ -133,7 +131,6 @@ def _long_sums(walk: RandomWalk, algorithm: Any, burn_in: Array, blocks: Array, 
 
     @cpu.one_kernel
     def run(carry: Any) -> Any:
-        with hints.followed(cpu.barrier):
-            return lax.fori_loop(0, burn_in + blocks, run_block, carry)
+        return lax.fori_loop(0, burn_in + blocks, run_block, carry)
 
     return run(_start(walk, algorithm, seeds))[1][1]

@@ -131,8 +131,7 @@ def _stepper() -> Callable[..., State]:
             moved = algorithm.apply(state, directions, (rates["alpha"], rates.get("beta", 0.0)))
             return conform(moved._replace(count=state.count + 1), state)
 
-        with hints.followed(cpu.barrier):
-            return lax.fori_loop(0, count, step, state)
+        return lax.fori_loop(0, count, step, state)
 
     return jax.jit(cpu.one_kernel(advance), compiler_options=cpu.compiler_options())
 
