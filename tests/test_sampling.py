@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -112,3 +114,15 @@ def test_replay_needs_discounts_where_a_restart_looks_like_a_move():
     with pytest.raises(ValueError, match="pass discounts"):
         gj.replay(problem, gj.TD(1.0), [0, 0, 0], [0, 0])
     assert gj.replay(problem, gj.TD(1.0), [0, 0, 0], discounts=[0, 0.9]).theta[:, 0].values.tolist() == [0, 1, 1.9]
+
+
+def test_a_problem_with_large_tables_follows_its_trajectory():
+    rng = np.random.default_rng(0)
+    behavior, target = rng.dirichlet(np.full(200, 5.0), (2, 200))
+    rewards, phi = rng.normal(size=(200, 200)), rng.normal(size=(200, 3))
+    problem = gj.Problem.from_chains(target=target, behavior=behavior, rewards=rewards, discount=0.9, features=phi)
+    states, theta = gj.sample(problem, 300, seed=0).states, np.zeros(3)
+    for s, s2 in itertools.pairwise(states):
+        theta += 0.05 * target[s, s2] / behavior[s, s2] * (rewards[s, s2] + (0.9 * phi[s2] - phi[s]) @ theta) * phi[s]
+    result = gj.simulate(problem, gj.TD(0.05), steps=300, seeds=1, record=())
+    np.testing.assert_allclose(result.final_theta[0], theta, atol=1e-10)

@@ -16,6 +16,9 @@ from gtdjax.rules import hints
 from gtdjax.rules.lanes import gather, lookup_row
 from gtdjax.rules.transition import Transition
 
+ALWAYS_READ = ("reward", "discount", "rho")
+LARGE_TABLE_BYTES = 2**18
+
 
 class World(Part):
     """Tables shared by all runs. ``instance`` is the index of a run's problem among those in the tables."""
@@ -75,10 +78,20 @@ class Walk(World):
         position = self._position(entered.next_row)
         return position, algorithm.init(position.features, entered.next_state, entered.next_interest)
 
+    def _read(self, edge: Array) -> EdgeColumns:
+        # JAX 0.12 breaks up a kernel in which two large tables could be read at once. The entries are finite,
+        # so adding isnan changes nothing, but makes each read wait for the last.
+        in_turn, taken = hints.active() and self.columns.reward.nbytes >= LARGE_TABLE_BYTES, {}
+        for name in ALWAYS_READ:
+            taken[name] = hints.once(gather(getattr(self.columns, name), edge))
+            edge = edge + jnp.isnan(taken[name]).astype(edge.dtype) if in_turn else edge
+        # One hint for each column lets the compiler drop the columns that an algorithm ignores.
+        others = {name: column for name, column in self.columns._asdict().items() if name not in taken}
+        return EdgeColumns(**taken, **{name: hints.once(gather(column, edge)) for name, column in others.items()})
+
     def step(self, algorithm: Any, position: Position, state: Any, draw: Any) -> tuple[Position, Any]:
         edge, reward = hints.once(self.next_edge(position.row, draw))
-        # One hint for each column lets the compiler drop the columns that an algorithm ignores.
-        taken = EdgeColumns(*(hints.once(gather(column, edge)) for column in self.columns))
+        taken = self._read(edge)
         following = self._position(taken.next_row)
         transition = Transition(
             position.features,
