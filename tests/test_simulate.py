@@ -328,6 +328,7 @@ def test_the_progress_bar_shows_rate_and_time_left_and_is_silent_in_a_pipe(monke
 
 LONG_RUN = """
 import os, signal, threading, jax, psutil, gtdjax as gj
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIGINT as ignored.
 environment = dict(os.environ)
 def run(steps):
     gj.simulate(gj.problems.baird(), gj.GTDb(1e-3, 1e-2), steps=steps, seeds=1)
