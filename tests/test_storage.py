@@ -25,7 +25,7 @@ ALPHA = gj.axis("alpha", [0.01, 0.03, 0.1])
 ALGORITHMS = {"GTDb": gj.GTDb(ALPHA, eta=2, lam=gj.axis("lam", [0, 0.8]), theta_radius=2), "TD": gj.TD(ALPHA)}
 OPTIONS = {"steps": 400, "seeds": 10, "at": 4, "record": ("theta", "rmsve"), "window": (100, 400), "tile": (4, 2)}
 PROBLEM = random_mdp().problem
-FIXTURE = Path(__file__).parent / "data" / "format-1"
+FIXTURE = Path(__file__).parent / "data" / "format-1" / "simulation"
 
 
 def run(problem=PROBLEM, algorithm=ALGORITHMS, **options):
