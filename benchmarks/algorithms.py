@@ -23,8 +23,22 @@ def one_iterate(kind, **options):
     return kind(ALPHA, lam=LAM, theta_radius=RADIUS, **options)
 
 
+class OwnGTDb(gj.GradientTD):
+    """GTDb as a user writes it: whole vectors and ``@``."""
+
+    def theta_direction(self, z, state):
+        return self.delta(z, state) * z.e - z.rho * z.gamma * (1 - z.lam) * (z.e @ state.x) * z.next_phi
+
+    def x_direction(self, z, state):
+        return self.delta(z, state) * z.e - (z.phi @ state.x) * z.phi
+
+    def delta(self, z, state):
+        return z.rho * (z.reward + (z.gamma * z.next_phi - z.phi) @ state.theta)
+
+
 ALGORITHMS = {
     "GTDb": on_grid(),
+    "own GTDb, with `@`": on_grid(OwnGTDb),
     "GTDa": on_grid(gj.GTDa),
     "TD": one_iterate(gj.TD),
     "unconstrained, η": on_grid(gj.GTDa, beta=None, eta=10, theta_radius=None, x_radius=None),

@@ -5,8 +5,11 @@ os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_p
 os.environ.setdefault("MPLBACKEND", "agg")
 
 import jax
+import jaxtyping
 import pytest
 
+# The rules' annotations, shapes included, are checked whenever a rule is traced.
+jaxtyping.install_import_hook("gtdjax.rules", "shape_checks.check")
 jax.config.update("jax_default_device", jax.devices()[0])
 
 
@@ -22,3 +25,20 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def updates(monkeypatch):
+    """The updates that each call of a kernel has done."""
+    from gtdjax.engine.runner import Runner
+
+    done = []
+    original = Runner.run
+
+    def counting(*arguments):
+        for count in original(*arguments):
+            done.append(count)
+            yield count
+
+    monkeypatch.setattr(Runner, "run", counting)
+    return done

@@ -8,8 +8,9 @@ from examples import standard_errors
 
 import gtdjax as gj
 from gtdjax.engine import randomness
-from gtdjax.engine.control_world import ControlWorld
+from gtdjax.engine.control_source import ControlSource
 from gtdjax.problems.instances import Instances
+from gtdjax.rules.actor_critic import Cycle
 
 RNG = np.random.default_rng(0)
 P, R, PHI = RNG.dirichlet(np.ones(4), (4, 2)), RNG.normal(size=4), RNG.normal(size=(4, 3))
@@ -58,8 +59,10 @@ def bound(policy, problem=PROBLEM):
 def randomness_of(seed, draws):
     """For each of one block's steps: the uniforms, the next state from each (x, u), and the reward noise."""
     with jax.enable_x64():
-        world, seed = jax.device_put(ControlWorld.of([PROBLEM])), jnp.int64(seed)
-        successors = world.next_state[world.alias.draw(jnp.arange(8), randomness.edge_bits(seed, 0)[:, None])]
+        source, seed = jax.device_put(ControlSource.of([PROBLEM])), jnp.int64(seed)
+        successors = source.next_state[
+            jnp.vectorize(source.alias.draw)(jnp.arange(8), randomness.edge_bits(seed, 0)[:, None])
+        ]
         columns = (
             randomness.action_uniforms(seed, 0, draws),
             successors.reshape(-1, 4, 2),
@@ -183,7 +186,7 @@ def test_simulated_cycles_have_the_exact_drift_and_length(problem, name):
             y = jax.random.choice(for_state, problem.n_states, p=jnp.asarray(problem.transitions)[x, u])
             return algorithm.step(state, gj.Experience(x, score, jnp.asarray(problem.rewards)[x], y)), y, key
 
-        first = algorithm.init()._replace(theta=theta, critic=h, eta=eta, extra=(theta, h, eta, 0 * h))
+        first = algorithm.init()._replace(theta=theta, critic=h, eta=eta, memory=Cycle(theta, h, eta, 0 * h))
         last = jax.lax.while_loop(lambda loop: loop[0].cycles == 0, step, (first, problem.recurrent_state, key))[0]
         return jnp.hstack([last.theta - theta, last.critic - h, last.eta - eta, last.count, last.count**2])
 

@@ -1,3 +1,4 @@
+import inspect
 from functools import partial
 
 import numpy as np
@@ -145,7 +146,6 @@ def test_lstd_with_dependent_features_gives_the_least_norm_solution():
     ("build", "message"),
     [
         (lambda: gj.HTD(0.1, 0.1, lam=gj.lambdas.Scaled(1)), "lam for HTD"),
-        (lambda: gj.TrueOnlineGTD(0.1, 0.1, trace_clip=1), "trace_clip does not apply"),
         (lambda: gj.LSTD(decay=0.5), "emphatic=True"),
         (lambda: gj.LSTD(regularizer=gj.regularizers.Power(1, 1.5)), "must be Ridge"),
         (lambda: gj.ETD(0.1, decay=1.5), r"decay must be in \[0, 1\]"),
@@ -157,3 +157,13 @@ def test_lstd_with_dependent_features_gives_the_least_norm_solution():
 def test_an_option_that_makes_no_sense_is_refused(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.parametrize(
+    ("rule", "keyword"),
+    [(gj.HTD, "x_update"), *((gj.TrueOnlineGTD, keyword) for keyword in ("trace_clip", "mirror", "optimizer"))],
+)
+def test_a_rule_has_no_keyword_that_it_would_have_to_refuse(rule, keyword):
+    assert keyword in inspect.signature(gj.GTDb).parameters and keyword not in inspect.signature(rule).parameters
+    with pytest.raises(TypeError, match=keyword):
+        rule(0.1, 0.1, **{keyword: 1})

@@ -108,6 +108,7 @@ def test_check_validates_and_estimates_without_writing(study, gtdjax, tmp_path):
         and "9,000 runs and 1.8e+06 updates" in printed
         and "MB on disk" in printed
     )
+    assert "=scaled & $x$ takes the fused CPU path" in printed
     assert sorted(path.name for path in tmp_path.iterdir()) == ["own"]
 
 

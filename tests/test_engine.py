@@ -11,7 +11,7 @@ import xarray as xr
 from examples import random_mdp
 
 import gtdjax as gj
-from gtdjax.engine import compilation, cpu, devices, tiling
+from gtdjax.engine import backends, compilation, devices, tiling
 from gtdjax.engine.runner import Runner
 from gtdjax.simulation.experiment import Experiment
 from gtdjax.simulation.request import Request
@@ -42,12 +42,9 @@ def recompiled():
 def test_the_cpu_kernel_agrees_with_plain_xla(case, monkeypatch, recompiled):
     expected = on_cpu(case)
     compilation.executable.cache_clear()
-    compilation.program.cache_clear()
-    monkeypatch.setattr(cpu, "one_kernel", lambda function: function)
-    monkeypatch.setattr(cpu, "barrier", None)
-    monkeypatch.setattr(cpu, "compiler_options", dict)
+    monkeypatch.setattr(devices, "FusedCpu", backends.PlainCpu)
+    assert gj.explain(*CASES[case], **OPTIONS).path == "plain CPU"
     xr.testing.assert_allclose(gj.simulate(*CASES[case], **OPTIONS), expected, rtol=0, atol=1e-10)
-    compilation.program.cache_clear()
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -57,11 +54,12 @@ def test_the_gpu_tiling_gives_the_same_result_and_lowers_for_cuda(case, monkeypa
     xr.testing.assert_allclose(gj.simulate(*CASES[case], **OPTIONS), expected, rtol=0, atol=1e-10)
     job = Experiment.plan(*CASES[case], Request.read(steps=10**6, seeds=10**5, **WINDOW), in_memory=False).jobs[None]
     runner = Runner(job, devices.plan(job, jax.devices()[:1]))
+    backend = runner.program.plan.backend
     with jax.enable_x64():
-        text = jax.export.export(jax.jit(runner.program.function), platforms=["cuda"])(
+        text = jax.export.export(jax.jit(functools.partial(runner.program.function, backend)), platforms=["cuda"])(
             *runner.program.arguments
         ).mlir_module()
-    assert runner.tiling.runs >= 250_000 and runner.program.plan.stride == 128
+    assert runner.tiling.runs >= 250_000 and backend.stride == 128
     assert "xla_cpu_small_call" not in text and "callback" not in text and "lapack" not in text
 
 
@@ -75,6 +73,7 @@ def test_the_gpu_tiling_gives_the_same_result_and_lowers_for_cuda(case, monkeypa
     ],
     ids=["matrix product", "sort", "factorisation", "constant"],
 )
+@pytest.mark.filterwarnings("ignore::gtdjax.SlowPathWarning")
 def test_any_jax_function_can_be_part_of_a_step(regularizer, weight):
     def final(regularizer):
         algorithm = gj.TD(ALPHA, regularizer=regularizer)

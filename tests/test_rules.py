@@ -1,4 +1,4 @@
-"""The rules as pure functions of one run, and users' own rules."""
+"""The rules as pure functions of one run."""
 
 import chex
 import jax
@@ -7,10 +7,10 @@ import numpy as np
 import oracle
 import pytest
 from test_contract import PATH, transitions
-from variants import MDP, build
+from variants import build
 
 import gtdjax as gj
-from gtdjax.rules.lanes import dot
+from gtdjax.engine.lanes import Lanes
 
 DATA = transitions(PATH)
 
@@ -71,7 +71,7 @@ def test_the_level_set_projection_is_the_euclidean_one(q):
     rng, mirror, reference = np.random.default_rng(0), gj.mirrors.QNorm(q, level=2.0), oracle.q_norm(q, 2.0)
     points = rng.normal(size=(6, 40)) * 10.0 ** rng.integers(-6, 1, (6, 40)) * (rng.random((6, 40)) > 0.1)
     points *= 2 / np.linalg.norm(points, q, axis=0) * np.tile([0.5, 1 + 1e-13, 1 + 1e-7, 1.01, 1.5, 10, 1e3, 1e6], 5)
-    dual, theta, _ = jax.jit(type(mirror).constrain)(mirror, points, np.zeros(40, int))
+    dual, theta, _ = jax.jit(lambda *lanes: Lanes(1).map(mirror.constrain, *lanes))(points, np.zeros(40, int))
     expected = np.array([reference.project(point) for point in points.T]).T
     np.testing.assert_allclose(dual, expected, atol=1e-9)
     np.testing.assert_array_equal(dual[:, ::8], points[:, ::8])
@@ -84,37 +84,3 @@ def test_a_users_mirror_written_with_a_norm_agrees_with_the_built_in_one():
     own = gj.mirrors.Custom(lambda y: jnp.linalg.norm(y, 3) ** 2 / 2, level=0.05)
     thetas = [jax.jit(last_theta)(gj.TD(0.1, mirror=mirror)) for mirror in (own, gj.mirrors.QNorm(3, level=0.05))]
     chex.assert_trees_all_close(*thetas, atol=1e-10)
-
-
-class Residual(gj.LinearAlgorithm):
-    """A user's algorithm, with a hyperparameter of its own."""
-
-    mix: float = 0.5
-
-    def theta_direction(self, z, state):
-        return [(z.delta(state.theta), z.phi - self.mix * z.gamma * z.next_phi)]
-
-
-class Fading(gj.lambdas.Rule):
-    """A user's λ rule."""
-
-    rate: float
-
-    def __call__(self, transition, trace, memory):
-        return jnp.exp(-self.rate * dot(trace, trace))
-
-
-def test_a_users_algorithm_runs_in_the_engine_with_its_own_axis():
-    result = gj.simulate(MDP.problem, Residual(0.05, gj.axis("mix", [0, 1])), steps=100, seeds=[1])
-    for mix in (0, 1):
-        theta = np.zeros(3)
-        for t in oracle.steps_of(MDP, PATH):
-            theta += 0.05 * t.rho * (t.reward + (t.gamma * t.phi2 - t.phi) @ theta) * (t.phi - mix * t.gamma * t.phi2)
-        np.testing.assert_allclose(result.final_theta.sel(mix=mix, seed=1), theta, atol=1e-12)
-
-
-def test_a_users_lambda_rule_runs_in_the_engine():
-    result = gj.simulate(MDP.problem, gj.TD(0.05, lam=Fading(0.3)), steps=100, seeds=[1], record=())
-    settings = {"alpha": 0.05, "beta": 0, "theta0": np.zeros(3), "x0": np.zeros(3), "theta_radius": 99, "x_radius": 99}
-    expected = oracle.yu("TD", MDP, PATH, lams=[lambda t, e, y: np.exp(-0.3 * e @ e)], **settings)[0]
-    np.testing.assert_allclose(result.final_theta[0], expected[-1], atol=1e-12)

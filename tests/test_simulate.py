@@ -64,11 +64,17 @@ def test_the_tile_does_not_matter(result, tile):
     close(run(GRID, record=("theta", "x", "rmspbe", "rmsve"), tile=tile), result)
 
 
-@pytest.mark.parametrize("options", [{"record": ()}, {"at": 300}, {"at": [299, 7, 128]}], ids=str)
-def test_recording_does_not_matter(result, options):
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [({"record": ()}, []), ({"at": 300}, list(range(301))), ({"at": [299, 7, 120, 128]}, [7, 120, 128, 299])],
+    ids=["nothing", "every step", "listed"],
+)
+def test_recording_does_not_matter(result, options, steps):
     other = run(GRID, **options)
     close(other.final_theta, result.final_theta)
-    assert other.get("step", xr.DataArray([])).values.tolist() in ([], list(range(301)), [7, 128, 299])
+    assert other.get("step", xr.DataArray([])).values.tolist() == steps
+    for step in set(steps) & set(result.step.values):
+        close(other[["rmspbe", "rmsve"]].sel(step=step), result[["rmspbe", "rmsve"]].sel(step=step))
 
 
 def test_the_same_call_gives_the_same_bits_however_it_is_cut_into_calls(result, monkeypatch):
@@ -155,7 +161,7 @@ def test_records_match_the_theory_and_the_replay():
     )
     names = ("theta", "x", "objective", "distance", "trace_norm", "theta_average", "x_average", "average_distance")
     own = {
-        "sum": lambda weights: weights.sum(),
+        "sum": lambda theta: theta.sum(),
         "pair": lambda x, trace: x[:2] * trace[:2],
         "n": lambda state: state.count,
     }

@@ -7,7 +7,6 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from examples import random_mdp
-from test_rules import Residual
+from own_rules import Residual
 
 import gtdjax as gj
 from gtdjax.engine.runner import Runner
@@ -25,7 +24,6 @@ ALPHA = gj.axis("alpha", [0.01, 0.03, 0.1])
 ALGORITHMS = {"GTDb": gj.GTDb(ALPHA, eta=2, lam=gj.axis("lam", [0, 0.8]), theta_radius=2), "TD": gj.TD(ALPHA)}
 OPTIONS = {"steps": 400, "seeds": 10, "at": 4, "record": ("theta", "rmsve"), "window": (100, 400), "tile": (4, 2)}
 PROBLEM = random_mdp().problem
-FIXTURE = Path(__file__).parent / "data" / "format-1" / "simulation"
 
 
 def run(problem=PROBLEM, algorithm=ALGORITHMS, **options):
@@ -50,20 +48,6 @@ def finished(tmp_path_factory):
 @pytest.fixture
 def stored(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "stored")
-
-
-@pytest.fixture
-def updates(monkeypatch):
-    """The updates that each call of a kernel has done."""
-    done, original = [], Runner.run
-
-    def counting(*arguments):
-        for count in original(*arguments):
-            done.append(count)
-            yield count
-
-    monkeypatch.setattr(Runner, "run", counting)
-    return done
 
 
 def test_a_stored_result_has_the_same_bits_and_is_not_computed_twice(stored, expected, updates):
@@ -235,26 +219,6 @@ def test_a_limit_study_is_stored_and_resumed(tmp_path, updates):
     assert sum(updates) == 8 * result.steps.sum()
     xr.testing.assert_identical(gj.load(tmp_path), result)
     xr.testing.assert_identical(study(), result)
-
-
-def fixture_study(seeds, **options):
-    algorithms = {
-        "GTDb": gj.GTDb(ALPHA, eta=2, lam=gj.axis("lam", [0, 0.8])),
-        "TD": gj.TD(ALPHA, regularizer=lambda w: w[0] ** 2 / 8),
-    }
-    return gj.simulate(
-        gj.problems.two_state(), algorithms, steps=200, seeds=seeds, at=2, window=(0, 200), tile=(2, 6), **options
-    )
-
-
-def test_format_1_still_opens_and_extends(tmp_path):
-    """The fixture is never regenerated: later releases must read it as it is."""
-    xr.testing.assert_allclose(gj.load(FIXTURE), fixture_study(3), rtol=0, atol=1e-10)
-    copy = shutil.copytree(FIXTURE, tmp_path / "copy")
-    xr.testing.assert_allclose(fixture_study(5, out=copy), fixture_study(5), rtol=0, atol=1e-10)
-    (copy / "manifest.json").write_text('{"gtdjax_format": 99}')
-    with pytest.raises(ValueError, match="needs a newer gtdjax"):
-        gj.load(copy)
 
 
 STUDY = """

@@ -60,7 +60,7 @@ def test_proposition_2_1_by_simulation(scheme):
             steps=20_000,
             seeds=64,
             at=[20_000],
-            record={"means": lambda state: state.extra / 20_000},
+            record={"means": lambda memory: memory / 20_000},
         ),
     )
     expected = np.column_stack([solution.A, solution.b, solution.A + solution.C])
@@ -75,16 +75,19 @@ class Means(gj.LinearAlgorithm):
 
     alpha: float = 0.0
 
-    def start(self, features, traces, count):
-        return super().start(features, traces, count)._replace(extra=jnp.zeros((3, 7, *count.shape)))
+    def theta_direction(self, z, state):
+        return []
 
-    def update(self, state, z):
+    def init_memory(self, features):
+        return jnp.zeros((3, 7))
+
+    def update_memory(self, z, state):
         columns = (
-            z.e[:, None] * (z.gamma * z.next_phi - z.phi),
-            z.e[:, None] * z.reward,
-            z.cut_e[:, None] * z.gamma * z.next_phi,
+            jnp.outer(z.e, z.gamma * z.next_phi - z.phi),
+            z.e * z.reward,
+            jnp.outer(z.cut_e, z.gamma * z.next_phi),
         )
-        return state._replace(extra=state.extra + z.rho * jnp.concatenate(columns, 1))
+        return state.memory + z.rho * jnp.column_stack(columns)
 
 
 def test_both_gradient_formulas_match_a_numerical_gradient():
@@ -256,6 +259,20 @@ def test_the_unconstrained_odes_are_matrix_exponentials():
         )
 
 
+def mirror_descent(x_radius):
+    alpha, beta = (gj.stepsizes.Power(0.02, exponent, 100) for exponent in (0.4, 0.3))
+    return gj.GTDb(alpha, beta, mirror=gj.mirrors.QNorm(3, level=0.05), x_radius=x_radius)
+
+
+def ode_beside_the_iteration(algorithm):
+    at = [1000, 3000, 10_000, 300_000, 600_000]
+    discrete, ode = (
+        gj.theory.mean_path(MDP.problem, algorithm, steps=at[-1], at=at, kind=kind) for kind in ("discrete", "ode")
+    )
+    np.testing.assert_allclose([ode.theta, ode.x], [discrete.theta, discrete.x], atol=1e-3)
+    return ode
+
+
 @pytest.mark.parametrize(
     "algorithm",
     [
@@ -267,23 +284,19 @@ def test_the_unconstrained_odes_are_matrix_exponentials():
             regularizer=gj.regularizers.Power(0.01, 1.5),
             theta0=[0.1, 0.1, 0.1],
         ),
-        gj.GTDb(
-            gj.stepsizes.Power(0.02, 0.4, 100),
-            gj.stepsizes.Power(0.02, 0.3, 100),
-            mirror=gj.mirrors.QNorm(3, level=0.05),
-            x_radius=0.4,
-        ),
+        mirror_descent(x_radius=2),
         gj.TD(0.001, lam=0.5, mirror=gj.mirrors.QNorm(1.5, level=0.05)),
     ],
     ids=["minimax", "mirror", "MD-TD"],
 )
 def test_the_projected_ode_is_the_limit_of_the_iteration_and_ends_at_the_solution(algorithm):
-    discrete, ode = (
-        gj.theory.mean_path(MDP.problem, algorithm, steps=300_000, at=[1000, 3000, 10_000, 300_000], kind=kind)
-        for kind in ("discrete", "ode")
-    )
-    np.testing.assert_allclose([ode.theta, ode.x], [discrete.theta, discrete.x], atol=1e-3)
-    assert ode.distance[-1] < 1e-5 or isinstance(algorithm, gj.GTDb)
+    assert ode_beside_the_iteration(algorithm).distance[-1] < 1e-5
+
+
+def test_gtdb_rests_short_of_the_solution_if_its_x_ball_binds():
+    """Remark 4.4: unlike GTDa, it then solves no minimax problem."""
+    end = ode_beside_the_iteration(mirror_descent(x_radius=0.4)).isel(step=-1)
+    assert np.linalg.norm(end.x) == pytest.approx(0.4, rel=1e-5) and end.distance > 0.01
 
 
 def test_simulations_scatter_around_the_mean_path():

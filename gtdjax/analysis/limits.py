@@ -15,15 +15,18 @@ from gtdjax.core.memory import require_memory
 from gtdjax.core.sweeps import Sweep, select
 from gtdjax.engine import threads
 from gtdjax.engine.randomness import MAX_STEPS
-from gtdjax.problems.instances import Instances, read_seeds
+from gtdjax.problems.instances import read_seeds
+from gtdjax.rules.functions import has_user_code
+from gtdjax.rules.learner import Learner
 from gtdjax.simulation import simulate
 from gtdjax.simulation.request import Request, read_levels
 from gtdjax.storage import files
 from gtdjax.storage.fingerprints import fingerprint
 from gtdjax.storage.folder import Folder
-from gtdjax.theory.linearisation import constant_stepsizes, linearise
-from gtdjax.theory.paths import labelled
-from gtdjax.theory.solution import Solution, bound_evaluator
+from gtdjax.theory.gaps import NotCovered
+from gtdjax.theory.linearisation import linearise
+from gtdjax.theory.solution import Solution
+from gtdjax.theory.subject import Subject, first_values
 
 __all__ = ["extrapolate", "scaling", "study"]
 
@@ -34,7 +37,7 @@ MIXING_TIMES = 5
 
 def study(
     problem: Any,
-    algorithm: Any,
+    algorithm: Learner,
     *,
     burn_in: float,
     horizon: float,
@@ -70,7 +73,7 @@ def study(
     with threads.progress_bar(progress) as bar:
         bar.announce(plan.updates)
         parts = [
-            simulate.run(plan.instances, each, request, bar, folder, client, shard)
+            simulate.run(plan.subject.instances, each, request, bar, folder, client, shard)
             for (each, request), folder in zip(plan.simulations, folders, strict=True)
         ]
     if any(part is None for part in parts):
@@ -85,36 +88,43 @@ def study(
 class Plan:
     """One simulation for each α, so that large stepsizes do not wait for small ones."""
 
-    instances: Instances
-    algorithm: Any
+    subject: Subject
+    algorithm: Learner
     burn_in: float
     horizon: float
     epsilon: np.ndarray
-    simulations: list[tuple[Any, Request]]
+    simulations: list[tuple[Learner, Request]]
 
     @classmethod
     def of(
-        cls, problem: Any, algorithm: Any, burn_in: Any, horizon: Any, seeds: Any, epsilon: Any, dtype: Any = "float64"
+        cls,
+        problem: Any,
+        algorithm: Learner,
+        burn_in: Any,
+        horizon: Any,
+        seeds: Any,
+        epsilon: Any,
+        dtype: Any = "float64",
     ) -> "Plan":
         burn_in, horizon = plain_number("burn_in", burn_in), plain_number("horizon", horizon, 0, np.inf, "()")
         if callable(problem):
             raise ValueError("a limit study needs one problem, since a bias is a mean over seeds; call the function")
-        instances, bound = bound_evaluator(problem, algorithm)
-        seeds, sweep = read_seeds(seeds), Sweep.of(bound)
+        subject = Subject.of(problem, algorithm)
+        bound = algorithm.bind(problem)
+        seeds = read_seeds(seeds)
+        sweep = subject.sweep
         intervals.require_seeds(len(seeds))
-        alpha, beta = constant_stepsizes(bound, "a limit study")
-        if not bound.has_mean_directions:
-            raise ValueError(
-                f"a limit study needs {type(bound).__name__}.mean_directions, to tell when runs have mixed"
-            )
+        alpha, beta = subject.constant_stepsizes("a limit study")
         if np.min(alpha) <= 0 or (beta is not None and np.min(beta) <= 0):
             raise ValueError("a limit study needs positive stepsizes, since a run lasts (burn_in + horizon)/α steps")
         if (longest := (burn_in + horizon) / float(np.min(alpha))) > MAX_STEPS:
             raise ValueError(f"(burn_in + horizon)/α is {longest:.3g} steps, and the limit is {MAX_STEPS:.3g}")
         if clash := {"epsilon", "stepsize", "quantity"} & set(sweep.dims):
             raise ValueError(f"the axis name {clash.pop()!r} clashes with a dimension of the study; choose another")
-        covariances = 40 * sweep.size * len(seeds) * instances.first.n_features**2
+        covariances = 40 * sweep.size * len(seeds) * subject.instances.first.n_features**2
         require_memory(covariances, "a covariance for every run", "use fewer seeds or settings")
+        # A bias is measured from the rule's limit, and its mean dynamics tell when runs have mixed.
+        _ = Solution(subject).theta
         simulations = []
         for cell in Sweep.of(alpha).cells():
             first, length = (math.ceil(round(time / select(alpha, cell), 6)) for time in (burn_in, horizon))
@@ -123,7 +133,7 @@ class Plan:
                 steps=first + length, seeds=seeds, record=(), window=window, statistics=STATISTICS, dtype=dtype
             )
             simulations.append((select(algorithm, cell), request))
-        return cls(instances, bound, burn_in, horizon, read_levels("epsilon", epsilon), simulations)
+        return cls(subject, bound, burn_in, horizon, read_levels("epsilon", epsilon), simulations)
 
     @property
     def updates(self) -> int:
@@ -136,19 +146,23 @@ def _folders(out: Any, plan: Plan) -> list[Any]:
     folder, settings = Folder(out), {"burn_in": plan.burn_in, "horizon": plan.horizon, "parts": len(plan.simulations)}
     if folder.manifest() is None and folder.plans():
         raise folder.refuse("it is a simulation")
-    identity = fingerprint([plan.instances.problems, plan.algorithm, settings])
-    folder.add_manifest(
-        "limits",
-        {"problem": repr(plan.instances.first), "algorithm": repr(plan.algorithm), **settings, "identity": identity},
-    )
-    if (manifest := folder.manifest() or {}).get("identity") != identity:
+    identity = fingerprint([plan.subject.instances.problems, plan.algorithm, settings])
+    description = {"problem": repr(plan.subject.instances.first), "algorithm": repr(plan.algorithm), **settings}
+    folder.add_manifest("limits", description | {"identity": identity, "identity_omits_code": True})
+    manifest = folder.manifest() or {}
+    # Each part checks the users' code. An identity that includes it cannot be worked out again.
+    left_to_parts = has_user_code(plan.algorithm) and "identity_omits_code" not in manifest
+    if not (description.items() <= manifest.items() if left_to_parts else manifest.get("identity") == identity):
         raise folder.refuse("its problem, algorithm, burn_in or horizon differs")
     return [part.path for part in folder.parts(manifest)]
 
 
 def _analysed(plan: Plan, parts: list[Any], confidence: float) -> xr.Dataset:
-    algorithm, seeds = plan.algorithm, plan.simulations[0][1].seeds
-    sweep, by_alpha, solution = Sweep.of(algorithm), Sweep.of(algorithm.alpha), Solution(plan.instances, algorithm)
+    seeds = plan.simulations[0][1].seeds
+    sweep = plan.subject.sweep
+    stepsizes = plan.subject.constant_stepsizes("a limit study")
+    by_alpha = Sweep.of(stepsizes[0])
+    solution = Solution(plan.subject)
     others = sweep.only(set(sweep.dims) - set(by_alpha.dims))
 
     def gathered(name: str) -> xr.DataArray:
@@ -197,13 +211,13 @@ def _analysed(plan: Plan, parts: list[Any], confidence: float) -> xr.Dataset:
         **({"theta_opt_se": optimum.theta_se} if optimum.estimated else {}),
         **runs,
     }
-    rates = zip(("stepsize_alpha", "stepsize_beta"), constant_stepsizes(algorithm, "a limit study"), strict=True)
-    result = labelled(variables, algorithm, sweep).assign(
+    rates = zip(("stepsize_alpha", "stepsize_beta"), stepsizes, strict=True)
+    result = plan.subject.labelled(variables).assign(
         {name: xr.DataArray(rate).variable for name, rate in rates if rate is not None}
     )
     attributes = {key: value for key, value in parts[0].attrs.items() if key not in ("steps", "window")}
     result.attrs = attributes | {
-        "algorithm": repr(algorithm),
+        "algorithm": repr(plan.algorithm),
         "burn_in": plan.burn_in,
         "horizon": plan.horizon,
         "confidence": confidence,
@@ -211,7 +225,7 @@ def _analysed(plan: Plan, parts: list[Any], confidence: float) -> xr.Dataset:
     result = result.assign(scaling(result, confidence=confidence))
     try:
         return result.assign(extrapolate(result, confidence=confidence))
-    except ValueError as refusal:
+    except NotCovered as refusal:
         return result.assign_attrs(extrapolation=f"refused: {refusal}")
 
 
@@ -230,15 +244,16 @@ def _across_the_set(covariance: xr.DataArray, optimum: Solution) -> xr.DataArray
 
 def _mixing(plan: Plan, solution: Solution, sweep: Sweep) -> xr.Dataset:
     """The slowest rate of the mean dynamics, and what is left of their transient in the mean over the horizon."""
-    rates, transients = [], []
+    rates = []
+    transients = []
     for cell in sweep.cells():
-        algorithm, limit = select(plan.algorithm, cell), solution.set_at(cell)
-        linear, stepsizes = linearise(algorithm, solution.field_at(cell), limit), constant_stepsizes(algorithm, "")
+        iterates = select(plan.subject.description.iterates, cell)
+        stepsizes = plan.subject.stepsizes_at(cell, "a limit study")
+        limit = solution.set_at(cell)
+        linear = linearise(iterates, solution.dynamics_at(cell), limit)
         rates.append(linear.slowest_rate(*stepsizes))
-        firsts = (algorithm.theta0, getattr(algorithm, "x0", None))
-        gap = np.concatenate(
-            [(0 if first is None else first) - end for first, end in zip(firsts, (limit.theta, limit.x), strict=True)]
-        )
+        firsts = [first_values(iterate.first, len(limit.theta)) for iterate in (iterates.theta, iterates.x)]
+        gap = np.concatenate(firsts) - np.concatenate([limit.theta, limit.x])
         if not 0 < rates[-1] < np.inf:
             transients.append(np.inf if rates[-1] <= 0 else 0.0)
             continue

@@ -7,6 +7,7 @@ import xarray as xr
 
 from gtdjax.analysis import intervals
 from gtdjax.core.checks import one_of
+from gtdjax.theory.gaps import NotCovered
 
 QUANTITIES = ("bias_norm", "variance", "mse", "averaged_variance", "averaged_mse")
 STEPSIZES = ("alpha", "beta")
@@ -110,7 +111,7 @@ def extrapolate(study: xr.Dataset, over: Any = None, confidence: float = 0.95) -
     weights, dims = _fit_weights(study, over, _intercept_weights)
     weights = weights.isel(stepsize=0, drop=True)
     if weights.isnull().all():
-        raise ValueError(
+        raise NotCovered(
             "extrapolation needs cells that have mixed, either two on a ray of constant η = β/α or three that vary "
             "α and β apart. Holding one stepsize fixed leaves its part of the bias; sweep alpha with eta= instead"
         )

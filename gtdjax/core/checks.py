@@ -1,18 +1,19 @@
 """Checks of the numbers that users pass. Each error names the argument and the offending value."""
 
 import difflib
+import functools
 import numbers
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import jax
 import numpy as np
 import xarray as xr
+from jaxtyping import PyTree
 
-from gtdjax.core.parts import Number
+from gtdjax.core.parts import Number, as_leaf
 
 
-def real_array(name: str, value: Any) -> np.ndarray:
+def real_array(name: str, value: object) -> np.ndarray:
     """A float64 copy of ``value``."""
     try:
         array = np.asarray(value)
@@ -44,19 +45,20 @@ def in_range(name: str, values: np.ndarray, low: float, high: float, ends: str) 
     require(name, values, above & below, wording.get((low, high, ends), f"in {ends[0]}{low:g}, {high:g}{ends[1]}"))
 
 
-def number(name: str, value: Any, low: float = 0, high: float = np.inf, ends: str = "[)") -> Number:
+def number(name: str, value: object, low: float = 0, high: float = np.inf, ends: str = "[)") -> Number:
     """A hyperparameter in an interval: a float, a swept float64 DataArray, or a tracer left as it is."""
     if isinstance(value, jax.core.Tracer):
         return value
     values = real_array(name, value)
-    swept = isinstance(value, xr.DataArray)
-    if values.ndim and not swept:
+    if values.ndim and not isinstance(value, xr.DataArray):
         raise ValueError(f"{name} must be one number; to sweep it, pass gtdjax.axis({name!r}, values)")
     in_range(name, values, low, high, ends)
-    return value.copy(data=values) if values.ndim else float(values)
+    if isinstance(value, xr.DataArray) and values.ndim:
+        return as_leaf(value.copy(data=values))
+    return float(values)
 
 
-def plain_number(name: str, value: Any, low: float = 0, high: float = np.inf, ends: str = "[)") -> float:
+def plain_number(name: str, value: object, low: float = 0, high: float = np.inf, ends: str = "[)") -> float:
     """A number in an interval, which cannot be swept."""
     values = real_array(name, value)
     if values.ndim:
@@ -65,10 +67,32 @@ def plain_number(name: str, value: Any, low: float = 0, high: float = np.inf, en
     return float(values)
 
 
-def vector(name: str, value: Any, dim: str, low: float = -np.inf, high: float = np.inf, ends: str = "()") -> Number:
+def unit(name: str, value: object) -> Number:
+    """A hyperparameter in [0, 1]."""
+    return number(name, value, 0, 1, "[]")
+
+
+def bound(name: str, value: object) -> Number | None:
+    """A positive hyperparameter, or None where it is infinite and so bounds nothing."""
+    size = number(name, value, 0, np.inf, "(]")
+    return None if isinstance(size, float) and size == np.inf else size
+
+
+def between(low: float, high: float, ends: str) -> Callable[[str, object], Number]:
+    """The check of a hyperparameter in an interval."""
+    return functools.partial(number, low=low, high=high, ends=ends)
+
+
+def per_feature(name: str, value: object) -> jax.Array:
+    return vector(name, value, "feature")
+
+
+def vector(name: str, value: object, dim: str, low: float = -np.inf, high: float = np.inf, ends: str = "()") -> PyTree:
     """One number for each state or feature (``dim``). A DataArray with that dimension may sweep others."""
     if isinstance(value, jax.core.Tracer):
         return value
+    if isinstance(value, list | tuple) and any(isinstance(entry, jax.core.Tracer) for entry in value):
+        return jax.numpy.asarray(value)
     if isinstance(value, list | tuple) and any(isinstance(entry, xr.DataArray) for entry in value):
         entries = xr.broadcast(*map(xr.DataArray, value))
         value = xr.concat(entries, dim, coords="minimal", compat="override", join="override")
@@ -81,7 +105,7 @@ def vector(name: str, value: Any, dim: str, low: float = -np.inf, high: float = 
     return values
 
 
-def whole(name: str, value: Any, low: int = 0, high: int | None = None) -> int:
+def whole(name: str, value: object, low: int = 0, high: int | None = None) -> int:
     """An integer in [low, high]. A float such as 1e6 counts if it is whole."""
     if isinstance(value, np.ndarray | jax.Array | xr.DataArray) and value.ndim == 0:
         value = value.item()
@@ -94,7 +118,7 @@ def whole(name: str, value: Any, low: int = 0, high: int | None = None) -> int:
     return integer
 
 
-def one_of(what: str, name: Any, valid: Iterable[str]) -> str:
+def one_of(what: str, name: object, valid: Iterable[str]) -> str:
     """Refuse a name that is not in ``valid``, suggesting the nearest."""
     names = list(valid)
     if isinstance(name, str) and name in names:
@@ -103,3 +127,17 @@ def one_of(what: str, name: Any, valid: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.5)
     hint = f"did you mean {by_lower_case[nearest[0]]!r}? The choices are" if nearest else "the choices are"
     raise ValueError(f"unknown {what} {name!r}; {hint} {', '.join(names)}")
+
+
+def storable(what: str, name: object, reserved: Iterable[str] = ()) -> str:
+    """Refuse a name that a stored result could not hold."""
+    if not isinstance(name, str) or name.strip() in ("", "."):
+        raise ValueError(f"{what} must be a name, in text that is not blank; got {repr(name)[:80]}")
+    if "/" in name:
+        raise ValueError(f"{what} {name!r} holds a slash, which a stored result cannot; use, say, '_per_' or '÷'")
+    if not name.isprintable():
+        raise ValueError(f"{what} {name!r} holds a character that a stored result cannot; use printable ones")
+    taken = sorted(set(reserved))
+    if name in taken or name.startswith(("_block_", "_setting_")):
+        raise ValueError(f"{what} {name!r} clashes with a part of the result; the names taken are {', '.join(taken)}")
+    return name

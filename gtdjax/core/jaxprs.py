@@ -1,61 +1,176 @@
-"""What a JAX function computes, read from its jaxpr."""
+"""Tracing JAX functions, and reading from the trace what depends on what."""
 
-import hashlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax.extend import core
+from jax.tree_util import PyTreeDef
+from jaxtyping import PyTree
+
+T = TypeVar("T")
+
+AnyJaxpr: TypeAlias = core.Jaxpr | core.ClosedJaxpr
+Atom: TypeAlias = core.Var | core.Literal
+Inputs: TypeAlias = frozenset[int]
+"""Positions among the inputs of a jaxpr."""
+
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+"""The primitives whose value is that of a jaxpr applied to their operands, and the parameter that holds it."""
+
+COMPOUND = "call_hi_primitive"
+"""JAX 0.12 traces some of NumPy's functions as this one primitive, and expands it into others when it compiles."""
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """Every equation, those of nested loops, branches and calls included."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in _nested(tuple(equation.params.values())):
-            yield from equations(inner)
+class Traced(NamedTuple):
+    """A function of pytrees, as it was when it was traced. ``shapes`` are those of its result."""
+
+    jaxpr: core.ClosedJaxpr
+    shapes: PyTree
+
+    def unflatten(self, outputs: Sequence[object]) -> PyTree:
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), outputs)
 
 
-def inputs_read(function: Callable[..., Any], tree: Any) -> list[bool]:
-    """For each leaf of ``tree``, whether ``function(tree)`` reads it."""
-    jaxpr = jax.make_jaxpr(function)(tree).jaxpr
-    read = {id(atom) for equation in jaxpr.eqns for atom in equation.invars} | set(map(id, jaxpr.outvars))
-    return [id(variable) in read for variable in jaxpr.invars]
+def trace(function: Callable[..., PyTree], *arguments: PyTree) -> Traced:
+    """Trace afresh, so that the globals and closures that ``function`` reads have their present values."""
+    # A new lambda escapes JAX's cache of traces.
+    return Traced(*jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments))
 
 
-def digest(jaxpr: Any) -> str:
-    """A hash of the operations and constants, which ignores the names of functions and variables."""
-    return hashlib.sha256(repr(list(_tokens(jaxpr))).encode()).hexdigest()
+def shapes_of(tree: PyTree) -> PyTree:
+    """``tree`` with each array replaced by its shape and type."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(jnp.shape(leaf), jnp.result_type(leaf)), tree)
 
 
-def _nested(value: Any) -> Iterator[Any]:
-    if hasattr(value, "eqns"):
+def opened(jaxpr: AnyJaxpr) -> tuple[core.Jaxpr, Sequence[jax.Array]]:
+    """The equations and the constants."""
+    if isinstance(jaxpr, core.ClosedJaxpr):
+        return jaxpr.jaxpr, jaxpr.consts
+    return jaxpr, ()
+
+
+def shape_of(atom: Atom) -> jax.ShapeDtypeStruct:
+    """The shape and type of a variable or a literal."""
+    aval = cast(jax.core.ShapedArray, atom.aval)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+
+
+def callee(equation: core.JaxprEqn) -> AnyJaxpr | None:
+    """The jaxpr that an equation calls, if that is all it does."""
+    if equation.primitive.name == COMPOUND:
+        return _expansion(equation.params["_prim"], tuple(map(shape_of, equation.invars)))
+    return equation.params.get(CALLS.get(equation.primitive.name, ""))
+
+
+class _Compound(Protocol):
+    def __hash__(self) -> int: ...
+
+    in_tree: PyTreeDef
+    expand: Callable[..., PyTree]
+
+
+@functools.lru_cache(maxsize=1024)
+def _expansion(operation: _Compound, shapes: tuple[jax.ShapeDtypeStruct, ...]) -> AnyJaxpr:
+    with jax.enable_x64():
+        return trace(operation.expand, *jax.tree.unflatten(operation.in_tree, shapes)).jaxpr
+
+
+def nested(value: object) -> Iterator[AnyJaxpr]:
+    """The jaxprs in a parameter of an equation."""
+    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
         yield value
     elif isinstance(value, tuple | list):
         for item in value:
-            yield from _nested(item)
+            yield from nested(item)
 
 
-def _tokens(closed: Any) -> Iterator[Any]:
-    jaxpr = getattr(closed, "jaxpr", closed)
-    numbers: dict[Any, Any] = dict(zip(jaxpr.constvars, map(_hash, getattr(closed, "consts", ())), strict=False))
-    numbers |= {variable: position for position, variable in enumerate(jaxpr.invars)}
-
-    def name(atom: Any) -> Any:
-        return _hash(atom.val) if isinstance(atom, core.Literal) else numbers.setdefault(atom, len(numbers))
-
-    for equation in jaxpr.eqns:
-        yield equation.primitive.name, [name(atom) for atom in (*equation.invars, *equation.outvars)]
-        for key, value in sorted(equation.params.items()):
-            if inner := list(_nested(value)):
-                yield [list(_tokens(each)) for each in inner]
-            elif key != "name" and all(isinstance(x, int | float | str | np.dtype) for x in jax.tree.leaves(value)):
-                yield key, value
-    yield [name(atom) for atom in jaxpr.outvars]
+def within(equation: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
+    """An equation, and those of its loops, branches and calls."""
+    yield equation
+    parameters = callee(equation) if equation.primitive.name == COMPOUND else tuple(equation.params.values())
+    for inner in nested(parameters):
+        yield from equations(inner)
 
 
-def _hash(constant: Any) -> str:
-    if isinstance(constant, jax.Array) and jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key):
-        constant = jax.random.key_data(constant)
-    return hashlib.sha256(np.asarray(constant).tobytes()).hexdigest()
+def equations(jaxpr: AnyJaxpr) -> Iterator[core.JaxprEqn]:
+    """Every equation, at any depth."""
+    for equation in opened(jaxpr)[0].eqns:
+        yield from within(equation)
+
+
+def interpret(
+    jaxpr: AnyJaxpr,
+    inputs: Sequence[T],
+    constant: Callable[[jax.Array], T],
+    apply: Callable[[core.JaxprEqn, list[T]], Sequence[T]],
+) -> list[T]:
+    """Evaluate a jaxpr on values of any kind, with ``apply`` for each equation."""
+    body, constants = opened(jaxpr)
+    values = dict(zip(body.constvars, map(constant, constants), strict=True))
+    values.update(zip(body.invars, inputs, strict=True))
+
+    def read(atom: Atom) -> T:
+        return constant(atom.val) if isinstance(atom, core.Literal) else values[atom]
+
+    for equation in body.eqns:
+        outputs = apply(equation, [read(atom) for atom in equation.invars])
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return [read(atom) for atom in body.outvars]
+
+
+def bind(equation: core.JaxprEqn, operands: Sequence[jax.Array], **changes: object) -> list[jax.Array]:
+    """Apply an equation's primitive to other operands."""
+    result = equation.primitive.bind(*operands, **(equation.params | changes))
+    return list(result) if equation.primitive.multiple_results else [result]
+
+
+def once_per_jaxpr(function: Callable[[AnyJaxpr], T]) -> Callable[[AnyJaxpr], T]:
+    """Keep the result for as long as the jaxpr lives."""
+    results: weakref.WeakKeyDictionary[AnyJaxpr, T] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(function)
+    def cached(jaxpr: AnyJaxpr) -> T:
+        if jaxpr not in results:
+            results[jaxpr] = function(jaxpr)
+        return results[jaxpr]
+
+    return cached
+
+
+@once_per_jaxpr
+def dependencies(jaxpr: AnyJaxpr) -> list[Inputs]:
+    """For each output, the inputs that can affect it."""
+    inputs = [frozenset([position]) for position in range(len(opened(jaxpr)[0].invars))]
+    return interpret(jaxpr, inputs, lambda _: frozenset(), equation_dependencies)
+
+
+def equation_dependencies(equation: core.JaxprEqn, operands: list[Inputs]) -> list[Inputs]:
+    """For each output of an equation, the union of the sets of those operands that can affect it."""
+    name = equation.primitive.name
+    if (called := callee(equation)) is not None:
+        return _through(called, operands)
+    if name == "cond":
+        branches = (_through(branch, operands[1:]) for branch in equation.params["branches"])
+        return [operands[0].union(*outputs) for outputs in zip(*branches, strict=True)]
+    return [frozenset().union(*operands)] * len(equation.outvars)
+
+
+def _through(jaxpr: AnyJaxpr, operands: list[Inputs]) -> list[Inputs]:
+    return [frozenset().union(*(operands[position] for position in read)) for read in dependencies(jaxpr)]
+
+
+def inputs_read(traced: Traced, arguments: PyTree) -> PyTree:
+    """A pytree like the ``arguments`` of a trace, that says of each leaf whether the result can depend on it."""
+    read = frozenset().union(*dependencies(traced.jaxpr))
+    leaves, structure = jax.tree.flatten(arguments)
+    return jax.tree.unflatten(structure, [position in read for position in range(len(leaves))])

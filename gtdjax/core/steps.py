@@ -1,14 +1,13 @@
 """The steps at which a run is recorded."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gtdjax.core.checks import real_array, require, whole
 from gtdjax.core.memory import require_memory
 
 
-def read_at(at: Any, steps: int) -> np.ndarray:
+def read_at(at: ArrayLike, steps: int) -> np.ndarray:
     """Step 0 and the ends of ``at`` even intervals, or the steps listed, in ascending order."""
     if np.ndim(at) == 0:
         intervals = min(whole("at", at, 1), max(steps, 1))

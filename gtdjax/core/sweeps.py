@@ -2,14 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import TypeVar
 
 import jax
 import numpy as np
 import xarray as xr
+from jaxtyping import PyTree
+from numpy.typing import ArrayLike
 
-from gtdjax.core.checks import real_array, require
+from gtdjax.core.checks import real_array, require, storable
+from gtdjax.core.parts import Axis
+
+T = TypeVar("T")
 
 CORE_DIMS = ("state", "action", "next_state", "component", "feature", "feature2", "critic_feature")
 """Dimensions that belong to one run's value. Any other dimension of a hyperparameter is swept."""
@@ -17,7 +22,7 @@ CORE_DIMS = ("state", "action", "next_state", "component", "feature", "feature2"
 RESERVED_NAMES = (*CORE_DIMS, "seed", "step", "algorithm", "setting")
 
 
-def axis(name: str, values: Any) -> xr.DataArray:
+def axis(name: str, values: ArrayLike) -> Axis:
     """A named axis of values, to pass in place of any numeric hyperparameter.
 
     Different names cross, the same name pairs up by position, and arithmetic derives values.
@@ -28,24 +33,17 @@ def axis(name: str, values: Any) -> xr.DataArray:
     """
     if not isinstance(name, str) or not name:
         raise ValueError(f"an axis needs a name first, as in axis('alpha', values); got {repr(name)[:80]}")
-    _refuse_reserved(name)
+    storable("the axis name", name, RESERVED_NAMES)
     numbers = real_array(f"axis {name!r}", values)
     if numbers.ndim != 1 or not numbers.size:
         raise ValueError(f"axis {name!r} needs a non-empty, one-dimensional list of values; got shape {numbers.shape}")
     require(name, numbers, ~np.isnan(numbers), "a number")
     labels = np.array(values) if np.asarray(values).dtype.kind in "iu" else numbers.copy()
     # xarray's arithmetic would silently intersect indexed coordinates.
-    return xr.DataArray(numbers, dims=name, coords=xr.Coordinates({name: (name, labels)}, indexes={}))
+    return Axis(numbers, dims=name, coords=xr.Coordinates({name: (name, labels)}, indexes={}))
 
 
-def _refuse_reserved(name: str) -> None:
-    if name in RESERVED_NAMES:
-        raise ValueError(f"the axis name {name!r} clashes with a dimension of the results; choose another")
-    if "/" in name:
-        raise ValueError(f"the axis name {name!r} holds a slash, which a stored result cannot; choose another")
-
-
-def swept_leaves(tree: Any) -> dict[str, xr.DataArray]:
+def swept_leaves(tree: PyTree) -> dict[str, xr.DataArray]:
     """The swept hyperparameters by name. A nested one is named by its path, as in ``lam_bound``."""
     return {
         jax.tree_util.keystr(path, simple=True, separator="_"): leaf
@@ -54,10 +52,10 @@ def swept_leaves(tree: Any) -> dict[str, xr.DataArray]:
     }
 
 
-def select(tree: Any, index: dict[str, Any]) -> Any:
+def select(tree: T, index: Mapping[str, int | slice]) -> T:
     """``tree`` at the given positions on some axes. A leaf with no swept axis left becomes plain."""
 
-    def pick(leaf: Any) -> Any:
+    def pick(leaf: object) -> object:
         if not isinstance(leaf, xr.DataArray):
             return leaf
         positions = tuple(index.get(str(dim), slice(None)) for dim in leaf.dims)
@@ -69,6 +67,13 @@ def select(tree: Any, index: dict[str, Any]) -> Any:
     return jax.tree.map(pick, tree)
 
 
+def first_cell(tree: T) -> T:
+    """``tree`` at the first value of each of its axes."""
+    swept = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, xr.DataArray))
+    index = {str(dim): 0 for leaf in swept for dim in leaf.dims if dim not in CORE_DIMS}
+    return select(tree, index) if index else tree
+
+
 @dataclasses.dataclass(frozen=True)
 class Sweep:
     """The axes of a grid, in order, each with the values that label it."""
@@ -76,7 +81,7 @@ class Sweep:
     axes: dict[str, np.ndarray]
 
     @classmethod
-    def of(cls, tree: Any) -> "Sweep":
+    def of(cls, tree: PyTree) -> "Sweep":
         """The axes that the hyperparameters in ``tree`` span, in order of appearance."""
         axes: dict[str, np.ndarray] = {}
         owners: dict[str, str] = {}
@@ -97,11 +102,11 @@ class Sweep:
         return cls(axes)
 
     @classmethod
-    def of_settings(cls, tree: Any) -> "Sweep":
+    def of_settings(cls, tree: PyTree) -> "Sweep":
         """As ``of``, for hyperparameters as a user gave them, whose axes must leave the results' names free."""
         sweep = cls.of(tree)
         for name in sweep.axes:
-            _refuse_reserved(name)
+            storable("the axis name", name, RESERVED_NAMES)
         return sweep
 
     @property
@@ -116,7 +121,7 @@ class Sweep:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def only(self, dims: Iterable[Any]) -> "Sweep":
+    def only(self, dims: Iterable[Hashable]) -> "Sweep":
         """The grid over those of ``dims`` that it has."""
         wanted = set(dims)
         return Sweep({name: labels for name, labels in self.axes.items() if name in wanted})
@@ -131,20 +136,19 @@ class Sweep:
         shape = [size if dim in part.dims else 1 for dim, size in zip(self.dims, self.shape, strict=True)]
         return np.broadcast_to(np.arange(part.size).reshape(shape), self.shape).ravel()
 
-    def stack(self, values: Iterable[Any], *core_dims: str) -> xr.DataArray:
+    def stack(self, values: Iterable[ArrayLike], *core_dims: str) -> xr.DataArray:
         """One value for each of ``cells``, labelled. Shorter values are padded with zeros."""
         arrays = [np.asarray(value) for value in values]
         core_shape = tuple(max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True))
         stacked = np.zeros((len(arrays), *core_shape), np.result_type(*{array.dtype for array in arrays}))
         for position, array in enumerate(arrays):
-            corner: tuple[Any, ...] = (position, *map(slice, array.shape))
-            stacked[corner] = array
+            stacked[position, ...][tuple(map(slice, array.shape))] = array
         return xr.DataArray(stacked.reshape(self.shape + core_shape), dims=(*self.dims, *core_dims), coords=self.axes)
 
-    def as_lanes(self, tree: Any, extra: int = 0) -> Any:
+    def as_lanes(self, tree: PyTree, extra: int = 0) -> PyTree:
         """``tree`` with plain arrays whose axes are their own, ``extra`` of length 1, and then this grid's."""
 
-        def spread(leaf: Any) -> np.ndarray:
+        def spread(leaf: ArrayLike) -> np.ndarray:
             if not isinstance(leaf, xr.DataArray):
                 return np.reshape(leaf, np.shape(leaf) + (1,) * (extra + len(self.dims)))
             own = [dim for dim in leaf.dims if dim in CORE_DIMS]

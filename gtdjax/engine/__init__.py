@@ -1,1 +1,4 @@
 """Many runs: sampling, tiling, the scan and recording. Nothing here knows an algorithm by name."""
+
+# Importing a source registers it for its kind of problem.
+from gtdjax.engine import control_source as control_source

@@ -1,21 +1,21 @@
 """Walker's alias method: an edge is drawn in constant time, with its probability kept to about 2⁻⁵³."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gtdjax.rules.lanes import gather
+from gtdjax.rules.primitives import lookup
 
 
 class AliasTable(NamedTuple):
     """Each row has a power-of-two number of slots. A slot holds two edges and the threshold between them."""
 
-    first_slot: Any
-    slot_mask: Any
-    threshold: Any
-    edges: Any
+    first_slot: Array
+    slot_mask: Array
+    threshold: Array
+    edges: Array
 
     @classmethod
     def build(cls, rows: np.ndarray, probabilities: np.ndarray) -> "AliasTable":
@@ -35,12 +35,12 @@ class AliasTable(NamedTuple):
             slots = first_slot[group] + columns
             threshold[slots] = (np.clip(shares, 0, 1 - 2**-53) * 2.0**64).astype(np.uint64)
             edges[slots] = np.stack([np.take_along_axis(own, partners, 1), own], -1)
-        return cls(first_slot.astype(np.int32), (widths - 1).astype(np.int32), threshold, edges.ravel())
+        return cls(first_slot.astype(np.int32), (widths - 1).astype(np.int32), threshold, edges.ravel())  # type: ignore[arg-type]
 
     def draw(self, row: Array, bits: Array) -> Array:
         """The edge that 64 random bits choose in a row: the low bits pick the slot, and the high bits its side."""
-        slot = gather(self.first_slot, row) + (bits.astype(jnp.int32) & gather(self.slot_mask, row))
-        return gather(self.edges, 2 * slot + (bits < gather(self.threshold, slot)).astype(jnp.int32))
+        slot = lookup(self.first_slot, row) + (bits.astype(jnp.int32) & lookup(self.slot_mask, row))
+        return lookup(self.edges, 2 * slot + (bits < lookup(self.threshold, slot)).astype(jnp.int32))
 
 
 def _pair_up(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,104 +1,149 @@
-"""Sizing and compiling kernels. Only shapes and structure count, so new values never compile anew."""
+"""Sizing and compiling kernels. Only shapes, structure and the identity of users' code count, not values."""
 
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.tree_util import PyTreeDef
+from jaxtyping import PyTree
 
-from gtdjax.engine import cpu, kernel
-from gtdjax.engine.kernel import Call, Plan
+from gtdjax.core import jaxprs
+from gtdjax.engine import kernel
+from gtdjax.engine.backends import Backend
+from gtdjax.engine.kernel import Call, Outputs, Plan
+from gtdjax.engine.lanes import Lanes
 from gtdjax.engine.operands import Structure
-from gtdjax.engine.tile import Readings, Run, Tile, zeros
+from gtdjax.engine.tile import Blueprint, Readings, Run, Setup, Tile, reshaped, row, zeros
+from gtdjax.rules.functions import first_line
 
-SNAPSHOT_BYTES = 2**18
-"""The states kept for one round of reading stay in a second-level cache."""
-
-OUTPUT_BYTES = 2**21
-MAX_TILES_PER_CALL = 16
-ACCELERATOR_BYTES = 2**28
+_WINDOW = ShapeDtypeStruct((2,), np.int64)
 
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """All that decides the compiled code. The operands' shapes are those of one tile."""
+    """All that decides the compiled code. The operands' shapes are those of one tile: (seed, setting, …)."""
 
     plan: Plan
     stops: int
     scratch: int
-    world_tree: Any
-    world: tuple[jax.ShapeDtypeStruct, ...]
+    source_tree: PyTreeDef
+    source: tuple[ShapeDtypeStruct, ...]
     structure: Structure
-    constant: tuple[jax.ShapeDtypeStruct, ...]
-    varying: tuple[jax.ShapeDtypeStruct, ...]
+    constant: tuple[ShapeDtypeStruct, ...]
+    varying: tuple[ShapeDtypeStruct, ...]
+
+    def setup(self, source: Sequence, constant: Sequence, varying: Sequence, window: PyTree) -> Setup:
+        return Setup(self.source_tree.unflatten(source), self.structure.merged(constant, varying), window)
 
 
 class Program(NamedTuple):
-    """A kernel, its plan with the sizes filled in, and the shapes of one tile's run and readings."""
+    """A kernel for any back end, its plan with the sizes filled in, and the shapes of one tile's run and readings."""
 
-    function: Any
-    arguments: Any
+    blueprint: Blueprint
+    function: Callable[..., Outputs]
+    arguments: tuple[PyTree, ...]
     plan: Plan
     run: Run
     records: Readings
     finals: Readings
 
 
-def shapes_of(arrays: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
-    return tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
+class Executable(NamedTuple):
+    """``obstacles`` are the operations that cost it the fast path, and ``failure`` is why it fell back, if it did."""
+
+    compiled: jax.stages.Compiled
+    backend: Backend
+    obstacles: tuple[str, ...]
+    failure: str | None = None
 
 
-def size_in_bytes(tree: Any) -> int:
+def shapes_of(arrays: Sequence[np.ndarray]) -> tuple[ShapeDtypeStruct, ...]:
+    return tuple(ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
+
+
+def size_in_bytes(tree: PyTree) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 @functools.lru_cache(maxsize=256)
 def program(signature: Signature) -> Program:
-    """Trace the shapes of a tile, and from them decide how much one call does."""
+    """Trace one run, and from the shapes of a tile decide how much one call does."""
+    tiling = signature.plan.tiling
+    operands = (signature.constant, signature.varying)
+    constant, varying = reshaped(operands, lambda shape: shape[2:])
+    one_run = signature.setup(signature.source, constant, varying, _WINDOW)
+    blueprint = Blueprint.of(one_run, signature.plan.dtype)
 
-    def shapes(world: Any, constant: Any, varying: Any) -> tuple[Run, Readings, Readings]:
-        operands = signature.structure.merger(constant, [leaf[None] for leaf in varying])(0)
-        plan, n = signature.plan, jax.numpy.int64(0)
-        tile = Tile.of(plan.tiling, plan.dtype, signature.world_tree.unflatten(world), operands, np.zeros(2, int))
-        run = zeros(tile.shapes())
-        return run, tile.read_records(run, tile.is_finite(run), n), tile.read_finals(run, n)
+    def lanes_last(leaves: Sequence[Array]) -> list[Array]:
+        return [jnp.moveaxis(leaf, (0, 1), tiling.lane_axes) for leaf in leaves]
 
-    run, records, finals = jax.eval_shape(shapes, signature.world, signature.constant, signature.varying)
-    state_bytes = size_in_bytes(run) + 8 * signature.scratch * signature.plan.tiling.runs
+    constant, varying = (jax.eval_shape(lanes_last, each) for each in operands)
+    in_lanes = signature.setup(signature.source, constant, varying, _WINDOW)
+    run = Tile(blueprint, tiling, Lanes(2), in_lanes).run_shapes()
+    readings = (blueprint.read_records.shapes, blueprint.read_finals.shapes)
+    records, finals = reshaped(readings, lambda shape: (tiling.settings, tiling.seeds, *shape))
+    state_bytes = size_in_bytes(run) + 8 * signature.scratch * tiling.runs
     plan = _sized(signature, state_bytes, size_in_bytes(records), size_in_bytes((finals, signature.varying)))
 
-    def gtdjax_kernel(world: Any, constant: Any, batch: Any, runs: Run, call: Call) -> Any:
-        operands_of = signature.structure.merger(constant, batch)
-        stops = plan.rounds * plan.slots
-        blank = zeros(records, lambda shape: (plan.capacity, *shape[:2], stops, *shape[2:])), zeros(stacked(finals))
-        return kernel.run_tiles(plan, signature.world_tree.unflatten(world), operands_of, (runs, *blank), call)
+    def stacked(tree: PyTree) -> PyTree:
+        return reshaped(tree, lambda shape: (plan.capacity, *shape))
 
-    def stacked(tree: Any) -> Any:
-        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((plan.capacity, *leaf.shape), leaf.dtype), tree)
+    def gtdjax_kernel(
+        backend: Backend, source: list[Array], constant: list[Array], batch: list[Array], runs: Run, call: Call
+    ) -> Outputs:
+        def tile_at(index: Array) -> Tile:
+            setup = signature.setup(source, lanes_last(constant), lanes_last(row(batch, index)), call.window)
+            return Tile(blueprint, tiling, backend.lanes(2), setup)
 
-    call = Call(*(jax.ShapeDtypeStruct(shape, np.int64) for shape in [(), (), (), (plan.rounds, plan.slots), (2,)]))
-    arguments = (signature.world, signature.constant, stacked(signature.varying), stacked(run), call)
-    return Program(gtdjax_kernel, arguments, plan, run, records, finals)
+        at_stops = reshaped(records, lambda shape: (*shape[:2], plan.rounds * plan.slots, *shape[2:]))
+        outputs = (runs, zeros(stacked(at_stops)), zeros(stacked(finals)))
+        return kernel.run_tiles(dataclasses.replace(plan, backend=backend), tile_at, outputs, call)
+
+    shapes = [(), (), (), (plan.rounds, plan.slots), _WINDOW.shape]
+    call = Call._make(ShapeDtypeStruct(shape, np.int64) for shape in shapes)
+    arguments = (signature.source, signature.constant, stacked(signature.varying), stacked(run), call)
+    return Program(blueprint, gtdjax_kernel, arguments, plan, run, records, finals)
 
 
 def _sized(signature: Signature, run_bytes: int, record_bytes: int, other_bytes: int) -> Plan:
-    on_cpu = signature.plan.stride is None
-    snapshots, outputs = (SNAPSHOT_BYTES, OUTPUT_BYTES) if on_cpu else (ACCELERATOR_BYTES, ACCELERATOR_BYTES)
-    most = max(1, snapshots // run_bytes)
-    slots = math.ceil(signature.stops / math.ceil(signature.stops / most))
-    rounds = min(math.ceil(signature.stops / slots), max(1, outputs // (slots * record_bytes)))
-    tiles = outputs // (rounds * slots * record_bytes + run_bytes + other_bytes) if on_cpu else 1
-    capacity = int(np.clip(tiles, 1, MAX_TILES_PER_CALL))
+    backend = signature.plan.backend
+    most_slots = max(1, backend.snapshot_bytes // run_bytes)
+    slots = math.ceil(signature.stops / math.ceil(signature.stops / most_slots))
+    rounds = min(math.ceil(signature.stops / slots), max(1, backend.output_bytes // (slots * record_bytes)))
+    tiles = backend.output_bytes // (rounds * slots * record_bytes + run_bytes + other_bytes)
+    capacity = int(np.clip(tiles, 1, backend.most_tiles_per_call))
     return dataclasses.replace(signature.plan, slots=slots, rounds=rounds, capacity=capacity)
 
 
 @functools.lru_cache(maxsize=256)
-def executable(signature: Signature, device: Any) -> Any:
-    traced = program(signature)
+def executable(signature: Signature, device: jax.Device) -> Executable:
+    """The kernel on the planned back end or, if that fails to compile, on its fallback."""
+    backend = signature.plan.backend
+    try:
+        return _compile(program(signature), backend, device)
+    except Exception as error:
+        if backend.fallback is None:
+            raise
+        failure = f"{type(error).__name__}: {first_line(error)}"
+    # The tuning rests on what XLA does not promise. A fault that is not the tuning's is raised again here.
+    return _compile(program(signature), backend.fallback, device)._replace(failure=failure)
+
+
+def _compile(traced: Program, backend: Backend, device: jax.Device) -> Executable:
     sharding = jax.sharding.make_single_device_sharding(device)
-    options = cpu.compiler_options() if device.platform == "cpu" else None
-    jitted = jax.jit(traced.function, in_shardings=sharding, out_shardings=sharding, compiler_options=options)
+    function = functools.partial(traced.function, backend)
+    jitted = jax.jit(
+        function, in_shardings=sharding, out_shardings=sharding, compiler_options=backend.compiler_options()
+    )
     with jax.default_matmul_precision("highest"):
-        return jitted.lower(*traced.arguments).compile()
+        staged = jitted.trace(*traced.arguments)
+        compiled = staged.lower().compile()
+    steps = (each for each in jaxprs.equations(staged.jaxpr) if each.params.get("name") == kernel.ADVANCE)
+    obstacles = tuple(name for each in steps for name in backend.obstacles(each.params["jaxpr"]))
+    return Executable(compiled, backend, obstacles)

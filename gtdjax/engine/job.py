@@ -2,33 +2,35 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import PyTree
 
 from gtdjax.core.sweeps import Sweep
 from gtdjax.engine.probes import Probe
-from gtdjax.engine.worlds import World
+from gtdjax.engine.sources import Source
+from gtdjax.rules.learner import Learner
 
 
 class Operands(NamedTuple):
     """What may differ between runs. A leaf is a constant, or a DataArray over sweep axes and ``seed``."""
 
-    algorithm: Any
+    algorithm: Learner
     records: dict[str, Probe]
     finals: dict[str, Probe]
-    seed: Any
-    instance: Any
+    seed: PyTree
+    instance: PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Job:
     """``records`` are read at the ascending steps ``at``, and ``finals`` after the last step.
 
-    ``width`` is the length of the iterates, from which tiles are sized.
+    ``width`` is the length of the iterates, from which tiles are sized. ``state_size`` counts a run's numbers.
     """
 
-    world: World
+    source: Source
     operands: Operands
     sweep: Sweep
     seeds: np.ndarray
@@ -36,6 +38,7 @@ class Job:
     at: np.ndarray
     window: tuple[int, int]
     width: int
+    state_size: int
     dtype: np.dtype
 
     @functools.cached_property

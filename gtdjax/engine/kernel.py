@@ -3,35 +3,39 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jaxtyping import PyTree
 
-from gtdjax.core import jaxprs
-from gtdjax.engine import cpu
-from gtdjax.engine.job import Operands
+from gtdjax.engine.backends import Backend
+from gtdjax.engine.lanes import conform
 from gtdjax.engine.randomness import BLOCK
-from gtdjax.engine.tile import Readings, Run, Tile, conform, row, zeros
+from gtdjax.engine.tile import Readings, Run, Tile, row, zeros
 from gtdjax.engine.tiling import Tiling
-from gtdjax.engine.worlds import World
-from gtdjax.rules import hints
 
-UNROLL = 8
+T = TypeVar("T")
+
+ADVANCE = "gtdjax_advance"
+"""The name, in a kernel's trace, of the part that takes the steps."""
+
+Outputs: TypeAlias = tuple[Run, Readings, Readings]
+"""The runs, the records and the finals, each with a row for each tile."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """What is fixed when a kernel is compiled.
 
-    One call takes up to ``capacity`` tiles through up to ``rounds`` × ``slots`` stops. ``stride`` is None on
-    a CPU. On an accelerator it is the number of steps that run without a word from the host.
+    One call takes up to ``capacity`` tiles through up to ``rounds`` × ``slots`` stops.
     """
 
     tiling: Tiling
-    dtype: Any
-    stride: int | None = None
+    dtype: np.dtype
+    backend: Backend
     slots: int = 1
     rounds: int = 1
     capacity: int = 1
@@ -40,29 +44,32 @@ class Plan:
 class Call(NamedTuple):
     """The first ``tiles`` tiles go through the first ``rounds`` rows of ``stops``, from step ``start`` (−1 if new)."""
 
-    tiles: Any
-    start: Any
-    rounds: Any
-    stops: Any
-    window: Any
+    tiles: Array
+    start: Array
+    rounds: Array
+    stops: Array
+    window: Array
 
 
-def run_tiles(
-    plan: Plan,
-    world: World,
-    operands_of: Callable[[Any], Operands],
-    outputs: tuple[Run, Readings, Readings],
-    call: Call,
-) -> tuple[Run, Readings, Readings]:
-    """Advance the runs and fill in the records and finals. Each has a row for each tile."""
-    fused = cpu.one_kernel if plan.stride is None else lambda function: function
+class _Progress(NamedTuple):
+    """A run at step ``n``, with the random numbers of the block ``drawn``."""
 
-    def one_tile(index: Array, outputs: Any) -> Any:
-        tile = Tile.of(plan.tiling, plan.dtype, world, operands_of(index), call.window)
-        kept = row(outputs[0], index)
+    run: Run
+    n: Array
+    draws: PyTree
+    drawn: Array
+
+
+def run_tiles(plan: Plan, tile_at: Callable[[Array], Tile], outputs: Outputs, call: Call) -> Outputs:
+    """Advance the runs, and fill in the records and finals."""
+
+    def one_tile(index: Array, outputs: Outputs) -> Outputs:
+        runs, records, finals = outputs
+        tile = tile_at(index)
+        kept = row(runs, index)
         run = lax.cond(call.start < 0, lambda: conform(tile.start(), kept), lambda: kept)
-        wanted = jaxprs.inputs_read(lambda run: tile.read_records(run, jnp.ones((1, 1), bool), call.start), run)
-        advance = fused(functools.partial(_advance, tile, plan.stride, wanted))
+        wanted = tile.recorded_leaves(run)
+        advance = plan.backend.fuse(functools.partial(_advance, tile, plan.backend, wanted), ADVANCE)
 
         def read(snapshot: list[Array], finite: Array, n: Array) -> Readings:
             leaves, structure = jax.tree.flatten(kept)
@@ -74,47 +81,40 @@ def run_tiles(
             run, n, records = loop
             stops = row(call.stops, number)
             run, (snapshots, finite) = advance(run, n, stops)
-            readings = fused(jax.vmap(read, out_axes=2))(snapshots, finite, stops)
+            readings = plan.backend.fuse(jax.vmap(read, out_axes=2))(snapshots, finite, stops)
             return run, stops[-1], _put(records, readings, index, 0, 0, number * plan.slots)
 
-        run, n, records = lax.fori_loop(0, call.rounds, one_round, (run, jnp.maximum(call.start, 0), outputs[1]))
-        return _put(outputs[0], run, index), records, _put(outputs[2], tile.read_finals(run, n), index)
+        run, n, records = lax.fori_loop(0, call.rounds, one_round, (run, jnp.maximum(call.start, 0), records))
+        return _put(runs, run, index), records, _put(finals, tile.read_finals(run, n), index)
 
     return lax.fori_loop(0, call.tiles, one_tile, outputs)
 
 
-def _advance(tile: Tile, stride: int | None, wanted: list[bool], run: Run, n: Array, stops: Array) -> tuple[Run, Any]:
+def _advance(
+    tile: Tile, backend: Backend, wanted: list[bool], run: Run, n: Array, stops: Array
+) -> tuple[Run, tuple[list[Array], Array]]:
     """Go from step ``n`` through ``stops``. At each, keep the ``wanted`` leaves and whether the iterates are finite."""
 
-    def steps(run: Run, draws: Any, n: Array, stop: Array) -> tuple[Run, Array]:
-        def one_step(n: Array, run: Run) -> Run:
-            return conform(tile.step(run, row(draws, n & (BLOCK - 1)), n), run)
+    def within_block(stop: Array, progress: _Progress) -> _Progress:
+        block = lax.div(progress.n, jnp.int64(BLOCK))
+        draws = tile.lanes.only_if(block != progress.drawn, lambda _: tile.draw(block), progress.draws)
 
-        def masked_step(run: Run, n: Array) -> tuple[Run, None]:
-            return jax.tree.map(lambda new, old: jnp.where(n < stop, new, old), one_step(n, run), run), None
+        def step(n: Array, run: Run) -> Run:
+            return tile.step(run, row(draws, n & (BLOCK - 1)), n)
 
-        if stride is None:
-            return lax.fori_loop(n, stop, one_step, run), stop
-        # An accelerator must know a loop's length in advance, or it asks the host at every step.
-        run, _ = lax.scan(masked_step, run, n + jnp.arange(stride), unroll=min(UNROLL, stride))
-        return run, jnp.minimum(stop, n + stride)
+        run, n = backend.steps(step, progress.run, progress.n, jnp.minimum(stop, (block + 1) * BLOCK))
+        return _Progress(run, n, draws, block)
 
-    def within_block(stop: Array, loop: tuple[Run, Array, Any, Array]) -> tuple[Run, Array, Any, Array]:
-        run, n, draws, drawn = loop
-        block = lax.div(n, jnp.int64(BLOCK))
-        draws = hints.only_if(block != drawn, lambda _: tile.draw(block), draws)
-        return *steps(run, draws, n, jnp.minimum(stop, (block + 1) * BLOCK)), draws, block
+    def to_stop(progress: _Progress, stop: Array) -> tuple[_Progress, tuple[list[Array], Array]]:
+        progress = lax.while_loop(lambda each: each.n < stop, functools.partial(within_block, stop), progress)
+        snapshot = [leaf for leaf, want in zip(jax.tree.leaves(progress.run), wanted, strict=True) if want]
+        return progress, (snapshot, tile.is_finite(progress.run))
 
-    def to_stop(loop: Any, stop: Array) -> tuple[Any, Any]:
-        loop = lax.while_loop(lambda loop: loop[1] < stop, functools.partial(within_block, stop), loop)
-        snapshot = [leaf for leaf, want in zip(jax.tree.leaves(loop[0]), wanted, strict=True) if want]
-        return loop, (snapshot, tile.is_finite(loop[0]))
-
-    loop, snapshots = lax.scan(to_stop, (run, n, zeros(jax.eval_shape(tile.draw, 0)), jnp.int64(-1)), stops)
-    return loop[0], snapshots
+    progress, snapshots = lax.scan(to_stop, _Progress(run, n, zeros(tile.draw_shapes()), jnp.int64(-1)), stops)
+    return progress.run, snapshots
 
 
-def _put(buffers: Any, values: Any, *corner: Any) -> Any:
+def _put(buffers: T, values: T, *corner: Array | int) -> T:
     def put(buffer: Array, value: Array) -> Array:
         start = [jnp.int64(at) for at in (*corner, *[0] * (buffer.ndim - len(corner)))]
         return lax.dynamic_update_slice(buffer, value[None], start, allow_negative_indices=False)

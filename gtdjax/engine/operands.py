@@ -1,20 +1,21 @@
 """A job's operands as arrays, from which each batch of tiles takes its own."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 import xarray as xr
-from jax import lax
+from jax.tree_util import PyTreeDef
+from numpy.typing import ArrayLike
 
 from gtdjax.core.sweeps import CORE_DIMS
 from gtdjax.engine.job import Job, Operands
 from gtdjax.engine.tiling import Tiling
+from gtdjax.rules import stepsizes
 
 
-def in_precision(array: Any, dtype: np.dtype) -> np.ndarray:
+def in_precision(array: ArrayLike, dtype: np.dtype) -> np.ndarray:
     array = np.asarray(array)
     with np.errstate(over="ignore"):
         return array.astype(dtype, copy=False) if array.dtype.kind == "f" else array
@@ -38,29 +39,26 @@ class Varying:
 class Structure:
     """How to rebuild operands from the leaves that are constant and those that vary."""
 
-    tree: Any
+    tree: PyTreeDef
     varies: tuple[bool, ...]
 
-    def merger(self, constant: list[Any], batch: list[Any]) -> Callable[[Any], Operands]:
-        def operands_of(index: Any) -> Operands:
-            sources = iter(constant), (lax.dynamic_index_in_dim(leaf, index, keepdims=False) for leaf in batch)
-            return self.tree.unflatten(next(sources[varies]) for varies in self.varies)
-
-        return operands_of
+    def merged(self, constant: Sequence[object], varying: Sequence[object]) -> Operands:
+        leaves = (iter(constant), iter(varying))
+        return self.tree.unflatten(next(leaves[varies]) for varies in self.varies)
 
 
 def split(job: Job, tiling: Tiling) -> tuple[Structure, list[np.ndarray], list[Varying]]:
     """The operands' structure, constant leaves and varying leaves."""
-    exact = job.operands._replace(algorithm=None)
     algorithm = jax.tree.map(lambda leaf: _converted(leaf, job.dtype), job.operands.algorithm)
-    leaves, tree = jax.tree.flatten(exact._replace(algorithm=algorithm))
+    algorithm = jax.tree.map(stepsizes.opened, algorithm, is_leaf=lambda node: isinstance(node, stepsizes.Schedule))
+    leaves, tree = jax.tree.flatten(job.operands._replace(algorithm=algorithm))
     varies = tuple(isinstance(leaf, xr.DataArray) and not set(leaf.dims) <= set(CORE_DIMS) for leaf in leaves)
     constant = [np.asarray(leaf)[None, None] for leaf, moves in zip(leaves, varies, strict=True) if not moves]
     varying = [_varying(leaf, job, tiling) for leaf, moves in zip(leaves, varies, strict=True) if moves]
     return Structure(tree, varies), constant, varying
 
 
-def _converted(leaf: Any, dtype: np.dtype) -> Any:
+def _converted(leaf: ArrayLike, dtype: np.dtype) -> np.ndarray | xr.DataArray:
     values = in_precision(leaf, dtype)
     return leaf.copy(deep=False, data=values) if isinstance(leaf, xr.DataArray) else values
 

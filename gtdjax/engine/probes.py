@@ -1,8 +1,10 @@
-"""What the engine records. A probe reads a run's state, and may accumulate over its iterates."""
+"""What the engine records. A probe reads one run's state, and may accumulate over its iterates."""
 
-from typing import Any, ClassVar, Literal
+import abc
+from typing import ClassVar, Literal
 
 from jax import Array
+from jaxtyping import PyTree
 
 from gtdjax.core.parts import Part
 
@@ -23,14 +25,14 @@ class Probe(Part):
         """How many numbers reading one run needs beyond its state."""
         return 0
 
-    def start(self, state: Any) -> Any:
+    def start(self, state: PyTree) -> PyTree:
         """The total before any iterate."""
         return None
 
-    def fold(self, total: Any, state: Any, count: Array) -> Any:
+    def fold(self, total: PyTree, state: PyTree, count: Array) -> PyTree:
         """The total with this iterate, which is number ``count`` of the span, counting from 1."""
         return total
 
-    def read(self, state: Any, total: Any, count: Array) -> Array:
+    @abc.abstractmethod
+    def read(self, state: PyTree, total: PyTree, count: Array) -> Array:
         """The value, after ``count`` iterates have been folded."""
-        raise TypeError(f"{type(self).__name__} must define read")

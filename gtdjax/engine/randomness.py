@@ -4,13 +4,12 @@
 """
 
 import enum
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from gtdjax.rules import hints
-from gtdjax.rules.lanes import with_lanes
+from gtdjax.rules.primitives import once
 
 BLOCK = 128
 """Steps drawn at a time. Changing it would change every trajectory."""
@@ -26,7 +25,7 @@ class Stream(enum.IntEnum):
     ACTIONS = 3
 
 
-def philox(key: Array, counter: tuple[Any, Any, Any, Any]) -> Array:
+def philox(key: Array, counter: tuple[ArrayLike, ArrayLike, ArrayLike, ArrayLike]) -> Array:
     """The first 64 bits of Philox4x32-10 (Salmon et al. 2011), for a 64-bit key and four 32-bit words."""
     a, b, c, d = (jnp.asarray(word, jnp.uint64) for word in counter)
     key = key.astype(jnp.uint64)
@@ -38,10 +37,9 @@ def philox(key: Array, counter: tuple[Any, Any, Any, Any]) -> Array:
     return a << 32 | b
 
 
-def _bits(seeds: Array, stream: Stream, block: Any, count: int = 1) -> Array:
-    """With the axes (step, draw, …lanes)."""
-    steps, draws = with_lanes(jnp.arange(BLOCK), seeds.ndim + 2), with_lanes(jnp.arange(count), seeds.ndim + 1)
-    return philox(seeds[None, None], (steps, block, int(stream), draws[None]))
+def _bits(seed: Array, stream: Stream, block: ArrayLike, count: int = 1) -> Array:
+    """With the axes (step, draw)."""
+    return philox(seed, (jnp.arange(BLOCK)[:, None], block, int(stream), jnp.arange(count)[None]))
 
 
 def _uniform(bits: Array) -> Array:
@@ -49,21 +47,21 @@ def _uniform(bits: Array) -> Array:
     return ((bits >> 12).astype(jnp.float64) + 0.5) * 2.0**-52
 
 
-def first_bits(seeds: Array) -> Array:
-    """The 64 bits that choose each seed's first state."""
-    return philox(seeds, (0, 0, int(Stream.START), 0))
+def first_bits(seed: Array) -> Array:
+    """The 64 bits that choose a seed's first state."""
+    return philox(seed, (0, 0, int(Stream.START), 0))
 
 
-def edge_bits(seeds: Array, block: Array) -> Array:
-    """64 bits for each step of a block and each seed."""
-    return _bits(seeds, Stream.EDGES, block)[:, 0]
+def edge_bits(seed: Array, block: Array) -> Array:
+    """64 bits for each step of a block."""
+    return _bits(seed, Stream.EDGES, block)[:, 0]
 
 
-def reward_noise(seeds: Array, block: Array) -> Array:
-    """A standard normal number for each step of a block and each seed."""
-    return 2**0.5 * lax.erf_inv(hints.once(2 * _uniform(_bits(seeds, Stream.REWARDS, block)[:, 0]) - 1))
+def reward_noise(seed: Array, block: Array) -> Array:
+    """A standard normal number for each step of a block."""
+    return 2**0.5 * lax.erf_inv(once(2 * _uniform(_bits(seed, Stream.REWARDS, block)[:, 0]) - 1))
 
 
-def action_uniforms(seeds: Array, block: Array, count: int) -> Array:
-    """``count`` uniform numbers for each step of a block and each seed."""
-    return _uniform(_bits(seeds, Stream.ACTIONS, block, count))
+def action_uniforms(seed: Array, block: Array, count: int) -> Array:
+    """``count`` uniform numbers for each step of a block."""
+    return _uniform(_bits(seed, Stream.ACTIONS, block, count))

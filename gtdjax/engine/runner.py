@@ -5,20 +5,21 @@ import math
 import threading
 import time
 from collections.abc import Generator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from gtdjax.engine import compilation, operands
+from gtdjax.engine import compilation, operands, slow_paths
 from gtdjax.engine.job import Job
 from gtdjax.engine.kernel import Call, Plan
+from gtdjax.engine.tile import Readings, Run
 
 CALL_SECONDS = 0.2
 FIRST_CALL_SECONDS = 0.02
 """By the model of the tiling. Later calls are timed. The length of a call changes no result."""
 
-_compiling = threading.Lock()
+_compiling = threading.RLock()
 
 
 class Piece(NamedTuple):
@@ -35,7 +36,7 @@ class Cursor:
     tiles: int = 0
     step: int = -1
     stops: int = 0
-    runs: Any = None
+    runs: Run | None = None
 
 
 class Target(NamedTuple):
@@ -46,27 +47,44 @@ class Target(NamedTuple):
     first_seed: int = 0
 
 
+class Prepared(NamedTuple):
+    """A kernel, and the arguments on its device that all tiles share."""
+
+    compiled: jax.stages.Compiled
+    tables: tuple[jax.Array, ...]
+    constant: tuple[jax.Array, ...]
+    blank_runs: Run
+
+
 class Runner:
     """A job with its tiling. Compilation waits until ``prepare`` or the first piece."""
 
     def __init__(self, job: Job, plan: Plan) -> None:
-        self.job, self.tiling = job, plan.tiling
+        self.job = job
+        self.tiling = plan.tiling
         self.setting_tiles = plan.tiling.setting_tiles(job)
         self._padded_settings = np.array([np.resize(tile, plan.tiling.settings) for tile in self.setting_tiles])
         structure, self._constant, self._varying = operands.split(job, plan.tiling)
-        world, world_tree = jax.tree.flatten(job.world)
-        self._world = [operands.in_precision(table, job.dtype) for table in world]
-        first = [leaf[0] for leaf in self._batch(np.zeros((1, 2), int))]
-        shapes = map(compilation.shapes_of, (self._world, self._constant, first))
+        tables, source_tree = jax.tree.flatten(job.source)
+        self._tables = [operands.in_precision(table, job.dtype) for table in tables]
+        first_tile = [leaf[0] for leaf in self._batch(np.zeros((1, 2), int))]
         self.signature = compilation.Signature(
-            plan, len(job.stops), job.scratch, world_tree, next(shapes), structure, *shapes
+            plan=plan,
+            stops=len(job.stops),
+            scratch=job.scratch,
+            source_tree=source_tree,
+            source=compilation.shapes_of(self._tables),
+            structure=structure,
+            constant=compilation.shapes_of(self._constant),
+            varying=compilation.shapes_of(first_tile),
         )
         with jax.enable_x64():
             self.program = compilation.program(self.signature)
-        self._prepared: dict[Any, tuple[Any, ...]] = {}
-        self.tile_seconds = max(job.steps, 1) * plan.tiling.nanoseconds(job) * 1e-9 * (0.01 if plan.stride else 1)
+        self._prepared: dict[jax.Device, Prepared] = {}
+        steps = max(job.steps, 1)
+        self.tile_seconds = steps * plan.tiling.nanoseconds(job) * 1e-9 * plan.backend.relative_time
         self.tiles_per_call = int(np.clip(FIRST_CALL_SECONDS / self.tile_seconds, 1, self.program.plan.capacity))
-        self._steps_per_call = math.ceil(max(job.steps, 1) * FIRST_CALL_SECONDS / self.tile_seconds)
+        self._steps_per_call = math.ceil(steps * FIRST_CALL_SECONDS / self.tile_seconds)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each result for one run."""
@@ -115,18 +133,24 @@ class Runner:
             )
         return piece
 
-    def prepare(self, device: Any) -> tuple[Any, ...]:
+    def executable(self, device: jax.Device) -> compilation.Executable:
+        with _compiling, jax.enable_x64():
+            return compilation.executable(self.signature, device)
+
+    def prepare(self, device: jax.Device) -> Prepared:
         """Compile for a device, and put there what all tiles share."""
         with _compiling, jax.enable_x64():
             if device not in self._prepared:
+                executable = self.executable(device)
+                slow_paths.warn_once(self.job.operands.algorithm, executable)
                 blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.program.arguments[3])
-                shared = jax.device_put((tuple(self._world), tuple(self._constant), blank), device)
-                self._prepared[device] = (compilation.executable(self.signature, device), *shared)
+                shared = jax.device_put((tuple(self._tables), tuple(self._constant), blank), device)
+                self._prepared[device] = Prepared(executable.compiled, *shared)
         return self._prepared[device]
 
-    def run(self, piece: Piece, target: Target, cursor: Cursor, device: Any) -> Generator[int]:
+    def run(self, piece: Piece, target: Target, cursor: Cursor, device: jax.Device) -> Generator[int]:
         """Fill ``target`` from ``cursor`` on. After each call, move the cursor and yield the number of updates."""
-        executable, world, constant, blank = self.prepare(device)
+        compiled, tables, constant, blank = self.prepare(device)
         corners = [(seed, tile) for seed in piece.seeds[:: self.tiling.seeds] for tile in piece.setting_tiles]
         while cursor.tiles < len(corners):
             tiles = corners[cursor.tiles : cursor.tiles + self.tiles_per_call]
@@ -134,7 +158,7 @@ class Runner:
             batch = self._batch(np.resize(tiles, (self.program.plan.capacity, 2)))
             started = time.perf_counter()
             with jax.enable_x64():
-                runs, *readings = executable(world, constant, batch, blank if cursor.step < 0 else cursor.runs, call)
+                runs, *readings = compiled(tables, constant, batch, blank if cursor.step < 0 else cursor.runs, call)
                 records, finals = jax.tree.map(np.asarray, readings)
             step = int(call.stops.max())
             steps = step - max(cursor.step, 0)
@@ -165,7 +189,7 @@ class Runner:
         padded[: len(reached)] = reached
         rounds = max(1, math.ceil(len(reached) / plan.slots))
         numbers = map(np.int64, (tiles, cursor.step, rounds))
-        call = Call(*numbers, padded.reshape(plan.rounds, -1), np.array(self.job.window))  # type: ignore[call-arg]
+        call = Call._make((*numbers, padded.reshape(plan.rounds, -1), np.array(self.job.window)))
         return call, range(cursor.stops, last)
 
     def _retime(self, steps: int, seconds: float) -> None:
@@ -182,8 +206,8 @@ class Runner:
         cursor: Cursor,
         reached: range,
         index: int,
-        records: Any,
-        finals: Any,
+        records: Readings,
+        finals: Readings,
     ) -> None:
         source = (index, slice(len(settings)), slice(len(seeds)))
         runs = (target.rows[settings], slice(seeds.start - target.first_seed, seeds.stop - target.first_seed))

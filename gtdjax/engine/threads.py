@@ -5,8 +5,9 @@ import sys
 import threading
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from typing import TypeVar
 
+import jax
 from tqdm import tqdm
 
 from gtdjax.engine.runner import Cursor, Piece, Runner, Target
@@ -56,7 +57,9 @@ def progress_bar(progress: bool | None) -> Bar:
     return bar
 
 
-def share(work: Callable[[T, Any], Generator[int]], items: Iterable[T], devices: list[Any], bar: tqdm) -> None:
+def share(
+    work: Callable[[T, jax.Device], Generator[int]], items: Iterable[T], devices: list[jax.Device], bar: tqdm
+) -> None:
     """Exhaust ``work(item, device)`` for every item, on a thread for each of ``devices``. It yields updates done."""
     queue, stopped, done = collections.deque(items), threading.Event(), [0] * len(devices)
 
@@ -85,11 +88,11 @@ def share(work: Callable[[T, Any], Generator[int]], items: Iterable[T], devices:
             stopped.set()
 
 
-def fill(runner: Runner, target: Target, devices: list[Any], bar: tqdm) -> None:
+def fill(runner: Runner, target: Target, devices: list[jax.Device], bar: tqdm) -> None:
     """Run the whole job into arrays in memory."""
     pieces = runner.small_pieces(len(devices))
 
-    def work(piece: Piece, device: Any) -> Generator[int]:
+    def work(piece: Piece, device: jax.Device) -> Generator[int]:
         return runner.run(piece, target, Cursor(), device)
 
     share(work, pieces, devices, bar)

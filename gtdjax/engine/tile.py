@@ -1,135 +1,212 @@
-"""The runs of one tile: how they start, step, accumulate and are read."""
+"""One run, and a tile of them: how it starts, steps, accumulates and is read."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jaxtyping import PyTree
 
+from gtdjax.core import callbacks, identity, jaxprs
+from gtdjax.core.jaxprs import Traced
 from gtdjax.engine.job import Operands
+from gtdjax.engine.lanes import Lanes, conform
 from gtdjax.engine.probes import Probe
+from gtdjax.engine.sources import Source
 from gtdjax.engine.tiling import Tiling
-from gtdjax.engine.worlds import World
-from gtdjax.rules import hints
-from gtdjax.rules.lanes import total
+
+T = TypeVar("T")
+
+_NUMBER = jax.ShapeDtypeStruct((), np.int64)
 
 
 class Run(NamedTuple):
-    """All that the runs of a tile carry from step to step."""
+    """All that a run carries from step to step."""
 
-    position: Any
-    state: Any
-    totals: dict[str, Any]
+    position: PyTree
+    state: PyTree
+    totals: dict[str, PyTree]
 
 
 class Readings(NamedTuple):
-    """Values with axes (setting, seed, …), in which ``inf`` stands for all that is not finite."""
+    """Values in which ``inf`` stands for all that is not finite, and whether the run is finite."""
 
     values: dict[str, Array]
     finite: Array
 
 
-@dataclasses.dataclass(frozen=True)
-class Tile:
-    """Every operand, and every array of a run, ends in two lane axes, of length 1 where the lanes share it."""
+class Setup(NamedTuple):
+    """What stays fixed in a run. Its methods see one run."""
 
-    tiling: Tiling
-    dtype: Any
-    world: World
+    source: Source
     operands: Operands
-    window: Any
-
-    @classmethod
-    def of(cls, tiling: Tiling, dtype: Any, world: World, operands: Operands, window: Any) -> "Tile":
-        """From operands with the axes (seed, setting, …)."""
-        in_lanes = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, (0, 1), tiling.lane_axes), operands)
-        return cls(tiling, dtype, world, in_lanes, window)
+    window: Array
 
     @property
     def probes(self) -> dict[str, Probe]:
         return {**self.operands.records, **self.operands.finals}
 
     def start(self) -> Run:
-        position, state = self.world.start(self.operands.algorithm, self.operands.seed, self.operands.instance)
+        position, state = self.source.start(self.operands.algorithm, self.operands.seed, self.operands.instance)
         return Run(position, state, {name: probe.start(state) for name, probe in self.probes.items()})
 
-    def draw(self, block: Any) -> Any:
-        return self.world.draw(self.operands.algorithm, self.operands.seed, block)
+    def draw(self, block: Array) -> PyTree:
+        return self.source.draw(self.operands.algorithm, self.operands.seed, block)
 
-    def step(self, run: Run, draw: Any, n: Array) -> Run:
-        totals = self._fold(run, n)
-        return Run(*self.world.step(self.operands.algorithm, run.position, run.state, draw), totals)
+    def step(self, run: Run, draw: PyTree, n: Array) -> Run:
+        position, state = self.source.step(self.operands.algorithm, run.position, run.state, draw)
+        return conform(Run(position, state, self._fold(run, n)), run)
 
-    def shapes(self) -> Run:
-        """The shapes that a run settles into: what all lanes share stays narrow, and the rest widens."""
-        shapes, wider = None, jax.eval_shape(self.start)
-        draw = jax.eval_shape(lambda: row(self.draw(0), 0))
-        while shapes != wider:
-            shapes = wider
-            wider = jax.tree.map(_wider, shapes, jax.eval_shape(self.step, shapes, draw, jnp.int64(0)))
-        return wider
+    def _fold(self, run: Run, n: Array) -> dict[str, PyTree]:
+        first, last = self.window
 
-    def _fold(self, run: Run, n: Array) -> dict[str, Any]:
-        totals, (first, last) = dict(run.totals), self.window
-        for span in ("window", "onward"):
+        def fold(totals: dict[str, PyTree]) -> dict[str, PyTree]:
+            count = jnp.maximum(n - first + 1, 1)
+            return {name: self.probes[name].fold(total, run.state, count) for name, total in totals.items()}
+
+        totals = dict(run.totals)
+        for span, inside in (("window", (first <= n) & (n < last)), ("onward", first <= n)):
             if chosen := {name: totals[name] for name, probe in self.probes.items() if probe.span == span}:
-                inside = (first <= n) & ((n < last) | (span == "onward"))
-
-                def fold(totals: dict[str, Any], inside: Array = inside) -> dict[str, Any]:
-                    count = jnp.maximum(n - first + 1, 1)
-                    folded = {name: self.probes[name].fold(total, run.state, count) for name, total in totals.items()}
-                    if hints.active():
-                        return folded
-                    return jax.tree.map(lambda new, old: jnp.where(inside, new, old), folded, totals)
-
-                totals |= hints.only_if(inside, fold, chosen)
+                totals |= lax.cond(inside, fold, lambda unchanged: unchanged, chosen)
         return totals
 
     def is_finite(self, run: Run) -> Array:
-        return _all_finite(self.operands.algorithm.iterates(run.state))
+        return _all_finite(self.operands.algorithm.watched(run.state))
 
-    def read_records(self, run: Run, finite: Array, n: Array) -> Readings:
-        return self._read(self.operands.records, run, finite, jnp.maximum(n - self.window[0], 0))
+    def read_records(self, run: Run, finite: Array, n: Array, dtype: np.dtype) -> Readings:
+        return _read(self.operands.records, run, finite, jnp.maximum(n - self.window[0], 0), dtype)
 
-    def read_finals(self, run: Run, n: Array) -> Readings:
+    def read_finals(self, run: Run, n: Array, dtype: np.dtype) -> Readings:
         # A window may include the last iterate, which no step has folded.
         folded = run._replace(totals=self._fold(run, n))
-        return self._read(self.operands.finals, folded, self.is_finite(run), self.window[1] - self.window[0])
-
-    def _read(self, probes: dict[str, Probe], run: Run, finite: Array, count: Array) -> Readings:
-        def by_run(value: Array) -> Array:
-            value = jnp.moveaxis(value, self.tiling.lane_axes, (1, 0))
-            return jnp.broadcast_to(value, (self.tiling.settings, self.tiling.seeds, *value.shape[2:]))
-
-        values = {name: probe.read(run.state, run.totals[name], count) for name, probe in probes.items()}
-        floats = {name: value.astype(self.dtype) for name, value in values.items() if value.dtype.kind != "i"}
-        values |= {name: jnp.where(jnp.isfinite(value), value, jnp.inf) for name, value in floats.items()}
-        return Readings(jax.tree.map(by_run, values), by_run(finite & _all_finite(floats.values())))
+        return _read(self.operands.finals, folded, self.is_finite(run), self.window[1] - self.window[0], dtype)
 
 
-def _all_finite(arrays: Any) -> Array:
-    finite = jnp.ones((1, 1), bool)
+def _read(probes: dict[str, Probe], run: Run, finite: Array, count: Array, dtype: np.dtype) -> Readings:
+    values = {name: probe.read(run.state, run.totals[name], count) for name, probe in probes.items()}
+    floats = {name: value.astype(dtype) for name, value in values.items() if value.dtype.kind != "i"}
+    values |= {name: jnp.where(jnp.isfinite(value), value, jnp.inf) for name, value in floats.items()}
+    return Readings(values, finite & _all_finite(floats.values()))
+
+
+def _all_finite(arrays: Iterable[Array]) -> Array:
+    finite = jnp.array(True)
     for array in arrays:
         # A sum of zeros and NaNs is vectorised, whereas a long test of all entries is not.
-        finite &= total((array - array).reshape(-1, *array.shape[-2:])) == 0
+        finite &= jnp.sum(array - array) == 0
     return finite
 
 
-def _wider(old: Any, new: Any) -> jax.ShapeDtypeStruct:
+class Blueprint(NamedTuple):
+    """The methods of ``Setup``, traced. A kernel is built from these alone, and calls no rule."""
+
+    start: Traced
+    draw: Traced
+    step: Traced
+    is_finite: Traced
+    read_records: Traced
+    read_finals: Traced
+
+    @classmethod
+    def of(cls, setup: Setup, dtype: np.dtype) -> "Blueprint":
+        """From the shapes of one run's setup."""
+        start = jaxprs.trace(Setup.start, setup)
+        run = jaxprs.shapes_of(start.shapes)
+        draw = jaxprs.trace(Setup.draw, setup, _NUMBER)
+        flag = jax.ShapeDtypeStruct((), bool)
+        traces = (
+            start,
+            draw,
+            jaxprs.trace(Setup.step, setup, run, _first_row(draw.shapes), _NUMBER),
+            jaxprs.trace(Setup.is_finite, setup, run),
+            jaxprs.trace(lambda setup, *at: setup.read_records(*at, dtype), setup, run, flag, _NUMBER),
+            jaxprs.trace(lambda setup, *at: setup.read_finals(*at, dtype), setup, run, _NUMBER),
+        )
+        return cls._make(map(callbacks.widened, traces))
+
+    @property
+    def digest(self) -> str:
+        """The identity of all that a run computes."""
+        return "".join(identity.identify(traced.jaxpr).digest for traced in self)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """Runs side by side. Every operand, and every array of a run, ends in two lane axes."""
+
+    blueprint: Blueprint
+    tiling: Tiling
+    lanes: Lanes
+    setup: Setup
+
+    def start(self) -> Run:
+        return self.lanes.run(self.blueprint.start, self.setup)
+
+    def draw(self, block: Array) -> PyTree:
+        return conform(self.lanes.run(self.blueprint.draw, self.setup, block), self.draw_shapes())
+
+    def step(self, run: Run, draw: PyTree, n: Array) -> Run:
+        return conform(self.lanes.run(self.blueprint.step, self.setup, run, draw, n), run)
+
+    def is_finite(self, run: Run) -> Array:
+        return self.lanes.run(self.blueprint.is_finite, self.setup, run)
+
+    def read_records(self, run: Run, finite: Array, n: Array) -> Readings:
+        # The stops of a round are read together, and each may take another branch.
+        lanes = dataclasses.replace(self.lanes, skips=False)
+        return self._by_run(lanes.run(self.blueprint.read_records, self.setup, run, finite, n))
+
+    def read_finals(self, run: Run, n: Array) -> Readings:
+        return self._by_run(Lanes(2).run(self.blueprint.read_finals, self.setup, run, n))
+
+    def _by_run(self, readings: Readings) -> Readings:
+        """With the axes (setting, seed, …)."""
+
+        def arrange(value: Array) -> Array:
+            value = jnp.moveaxis(value, self.tiling.lane_axes, (1, 0))
+            return jnp.broadcast_to(value, (self.tiling.settings, self.tiling.seeds, *value.shape[2:]))
+
+        return jax.tree.map(arrange, readings)
+
+    def recorded_leaves(self, run: Run) -> list[bool]:
+        """For each leaf of a run, whether a record reads it."""
+        return jax.tree.leaves(jaxprs.inputs_read(self.blueprint.read_records, (self.setup, run, 0, 0))[1])
+
+    def draw_shapes(self) -> PyTree:
+        return self.lanes.shapes(self.blueprint.draw, self.setup, _NUMBER)
+
+    def run_shapes(self) -> Run:
+        """The shapes that a run settles into: what all lanes share stays narrow, and the rest widens."""
+        draw = _first_row(self.draw_shapes())
+        shapes = None
+        wider = self.lanes.shapes(self.blueprint.start, self.setup)
+        while shapes != wider:
+            shapes = wider
+            stepped = self.lanes.shapes(self.blueprint.step, self.setup, shapes, draw, _NUMBER)
+            wider = jax.tree.map(_wider, shapes, stepped)
+        return wider
+
+
+def _wider(old: jax.ShapeDtypeStruct, new: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(jnp.broadcast_shapes(old.shape, new.shape), old.dtype)
 
 
-def zeros(shapes: Any, reshape: Callable[[tuple[int, ...]], tuple[int, ...]] = tuple) -> Any:
-    return jax.tree.map(lambda leaf: jnp.zeros(reshape(leaf.shape), leaf.dtype), shapes)
+def reshaped(shapes: T, reshape: Callable[[tuple[int, ...]], tuple[int, ...]]) -> T:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(reshape(leaf.shape), leaf.dtype), shapes)
 
 
-def conform(tree: Any, like: Any) -> Any:
-    return jax.tree.map(lambda leaf, wide: jnp.broadcast_to(leaf, wide.shape).astype(wide.dtype), tree, like)
+def _first_row(shapes: T) -> T:
+    return reshaped(shapes, lambda shape: shape[1:])
 
 
-def row(tree: Any, index: Any) -> Any:
+def zeros(shapes: T) -> T:
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+def row(tree: T, index: Array | int) -> T:
     return jax.tree.map(
         lambda leaf: lax.dynamic_index_in_dim(leaf, index, keepdims=False, allow_negative_indices=False), tree
     )

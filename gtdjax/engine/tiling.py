@@ -53,7 +53,7 @@ class Tiling:
         """A model of the time of one step of one tile on a CPU core: a cost for each seed and one for each run."""
         d = job.width
         sharing = 1.0 if self.grouped or not job.group_dims else 1.4
-        if not job.world.shares_trajectories:
+        if not job.source.shares_trajectories:
             return 60 + self.runs * (10 + 0.3 * d) * (1 + self.runs * d / 2**14) * (3 if self.runs == 1 else 1)
         if self.innermost == "seeds":
             return 20 + self.seeds * (2 + 0.5 * d + self.settings * sharing * (0.3 + 0.25 * d))

@@ -2,21 +2,24 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike
 
 from gtdjax.core.checks import in_range, real_array, require, whole
 from gtdjax.core.memory import require_memory
-from gtdjax.engine import cpu
+from gtdjax.core.parts import as_leaf
+from gtdjax.engine.backends import Backend, on_cpu
 from gtdjax.engine.randomness import BLOCK, MAX_STEPS
-from gtdjax.engine.worlds import GivenWalk, RandomWalk, edge_columns, random_walk
+from gtdjax.engine.sources import EdgeDraw, GivenWalk, RandomWalk, edge_columns, random_walk
 from gtdjax.problems.instances import Instances
 from gtdjax.problems.problem import Problem
-from gtdjax.rules.lanes import gather
+from gtdjax.rules.features import Dense
+from gtdjax.rules.primitives import lookup
 
 BLOCKS_PER_CALL = 128
 
@@ -31,52 +34,62 @@ class Trajectory:
     discounts: np.ndarray
 
 
-def sample(problem: Any, steps: int, seed: int) -> Trajectory:
+def sample(problem: Problem | Callable[[int], Problem], steps: int, seed: int) -> Trajectory:
     """The trajectory that ``seed`` sees in ``simulate``, reward noise included.
 
     >>> from gtdjax.problems import baird
     >>> sample(baird(), steps=8, seed=0).states.shape
     (9,)
     """
-    steps, seed = whole("steps", steps, 0, MAX_STEPS), whole("seed", seed, 0, 2**63 - 1)
+    steps = whole("steps", steps, 0, MAX_STEPS)
+    seed = whole("seed", seed, 0, 2**63 - 1)
     require_memory(48 * steps, f"a trajectory of {steps:,} steps", "sample fewer steps")
     instance = Instances.of(problem, [seed], Problem).first
-    edges, rewards = np.empty(steps, np.int32), np.empty(steps)
+    edges = np.empty(steps, np.int32)
+    rewards = np.empty(steps)
+    length = BLOCKS_PER_CALL * BLOCK
+    row = as_leaf(np.int32(-1))
     with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
-        walk, row, length = jax.device_put(random_walk([instance])), np.int32(-1), BLOCKS_PER_CALL * BLOCK
+        walk = jax.device_put(random_walk([instance]))
         for at in range(0, max(steps, 1), length):
-            first, row, taken, paid = _walk_on(walk, np.int64(seed), np.int32(row), np.int64(at // BLOCK))
-            edges[at : at + length], rewards[at : at + length] = (np.ravel(a)[: steps - at] for a in (taken, paid))
+            first, row, taken, paid = _walk_on(walk, as_leaf(np.int64(seed)), row, as_leaf(np.int64(at // BLOCK)))
+            edges[at : at + length] = np.ravel(taken)[: steps - at]
+            rewards[at : at + length] = np.ravel(paid)[: steps - at]
     table = instance.edges
     states = np.concatenate([[int(first)], table.next_state[edges]])
     return Trajectory(states, table.action[edges] if instance.n_actions else None, rewards, table.discount[edges])
 
 
-@jax.jit
-def _walk_on(walk: RandomWalk, seed: Array, row: Array, first_block: Array) -> tuple[Array, ...]:
-    def step(row: Array, draw: Any) -> tuple[Array, tuple[Array, Array]]:
-        edge, reward = walk.next_edge(row, draw)
-        return gather(walk.columns.next_row, edge), (
-            edge,
-            gather(walk.columns.reward, edge) if reward is None else reward,
-        )
+@on_cpu
+def _walk_on(backend: Backend, walk: RandomWalk, seed: Array, row: Array, first_block: Array) -> tuple[Array, ...]:
+    def step(row: Array, draw: EdgeDraw) -> tuple[Array, tuple[Array, Array]]:
+        edge, noisy_reward = walk.next_edge(row, draw)
+        reward = lookup(walk.columns.reward, edge) if noisy_reward is None else noisy_reward
+        return lookup(walk.columns.next_row, edge), (edge, reward)
 
-    def blocks(row: Array) -> Any:
+    def blocks(row: Array) -> tuple[Array, tuple[Array, Array]]:
         indices = first_block + jnp.arange(BLOCKS_PER_CALL)
         return lax.scan(lambda row, block: lax.scan(step, row, walk.draw(None, seed, block)), row, indices)
 
-    first = gather(walk.columns.next_row, walk.first_edge(seed, jnp.int32(0)))
-    row, (edges, rewards) = cpu.one_kernel(blocks)(jnp.where(row < 0, first, row))
+    first = lookup(walk.columns.next_row, walk.first_edge(seed, jnp.int32(0)))
+    row, (edges, rewards) = backend.fuse(blocks)(jnp.where(row < 0, first, row))
     return first, row, edges, rewards
 
 
-def given_walk(problem: Problem, states: Any, actions: Any, rewards: Any, discounts: Any) -> tuple[GivenWalk, int]:
+def given_walk(
+    problem: Problem,
+    states: ArrayLike,
+    actions: ArrayLike | None,
+    rewards: ArrayLike | None,
+    discounts: ArrayLike | None,
+) -> tuple[GivenWalk, int]:
     """The walk along a recorded trajectory, and its number of steps."""
     path = real_array("states", states)
     if path.ndim != 1 or not path.size:
         raise ValueError(f"states must be a list of one or more states, but has shape {path.shape}")
     require("states", path, np.isin(path, np.arange(problem.n_states)), f"states from 0 to {problem.n_states - 1}")
-    steps, given = len(path) - 1, {}
+    steps = len(path) - 1
+    given = {}
     for name, values in (("actions", actions), ("rewards", rewards), ("discounts", discounts)):
         if values is not None:
             given[name] = real_array(name, values)
@@ -88,11 +101,15 @@ def given_walk(problem: Problem, states: Any, actions: Any, rewards: Any, discou
     edges = _find_edges(problem, path.astype(np.int64), given)
     # A power of two of blocks lets trajectories of similar length share compiled code.
     blocks = 2 ** math.ceil(math.log2(max(steps / BLOCK, 8)))
-    padded = (
-        np.resize(column, (blocks, BLOCK)) for column in (edges, given.get("rewards", problem.edges.reward[edges]))
+    paid = given.get("rewards", problem.edges.reward[edges])
+    walk = GivenWalk(
+        columns=edge_columns(problem, path[:1].astype(int)),
+        features=Dense(as_leaf(problem.features)),
+        entry=as_leaf(np.int32(len(problem.edges.state))),
+        path=as_leaf(np.resize(edges, (blocks, BLOCK))),
+        rewards=as_leaf(np.resize(paid, (blocks, BLOCK))),
     )
-    columns = edge_columns(problem, path[:1].astype(int))
-    return GivenWalk(columns, problem.features, np.int32(len(problem.edges.state)), *padded), steps
+    return walk, steps
 
 
 def _find_edges(problem: Problem, states: np.ndarray, given: dict[str, np.ndarray]) -> np.ndarray:

@@ -3,18 +3,21 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Generic, TypeVar
 
 import numpy as np
-import xarray as xr
+from jaxtyping import PyTree
+from numpy.typing import ArrayLike
 
 from gtdjax.core.checks import whole
 from gtdjax.core.sweeps import Sweep
 
 MAX_SEEDS = 100_000_000
 
+P = TypeVar("P")
 
-def read_seeds(seeds: Any) -> np.ndarray:
+
+def read_seeds(seeds: object) -> np.ndarray:
     """The seeds, from a count or a list."""
     if isinstance(seeds, str) or not isinstance(seeds, Iterable) or getattr(seeds, "ndim", 1) == 0:
         return np.arange(whole("seeds", seeds, 1, MAX_SEEDS))
@@ -31,14 +34,14 @@ def read_seeds(seeds: Any) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class Instances:
+class Instances(Generic[P]):
     """``problems`` holds one problem for each of ``seeds``, or a single one if ``seeds`` is None."""
 
-    problems: tuple[Any, ...]
+    problems: tuple[P, ...]
     seeds: np.ndarray | None = None
 
     @classmethod
-    def of(cls, problem: Any, seeds: Any, kind: type) -> "Instances":
+    def of(cls, problem: object, seeds: object, kind: type[P]) -> "Instances[P]":
         """From a problem of class ``kind``, or from a function of the seed that returns one."""
         if isinstance(problem, Instances):
             return problem
@@ -56,38 +59,38 @@ class Instances:
             raise ValueError(f"problem is a function that does not take just a seed; did you mean {name}()?") from None
         if seeds is None:
             raise ValueError("problem is a function of the seed, so seeds is required")
-        seeds = read_seeds(seeds)
-        instances = cls(tuple(_instance(problem, seed, kind) for seed in seeds.tolist()), seeds)
-        for seed, instance in zip(seeds, instances.problems, strict=True):
+        listed = read_seeds(seeds)
+        instances = cls(tuple(_instance(problem, seed, kind) for seed in listed.tolist()), listed)
+        for seed, instance in zip(listed, instances.problems, strict=True):
             if _sizes(instance) != _sizes(instances.first):
                 raise ValueError(
-                    f"problem must have one size for all seeds, but seed {seeds[0]} gives {instances.first!r} "
+                    f"problem must have one size for all seeds, but seed {listed[0]} gives {instances.first!r} "
                     f"and seed {seed} gives {instance!r}"
                 )
         return instances
 
     @property
-    def first(self) -> Any:
+    def first(self) -> P:
         return self.problems[0]
 
-    def at(self, cell: dict[str, int]) -> Any:
+    def at(self, cell: dict[str, int]) -> P:
         """The problem of a cell of ``sweep``."""
         return self.problems[cell.get("seed", 0)]
 
-    def sweep(self, settings: Any = None) -> Sweep:
+    def sweep(self, settings: PyTree = None) -> Sweep:
         """The axes of ``settings``, and then the seeds if they have a problem each."""
         axes = {name: labels for name, labels in Sweep.of(settings).axes.items() if name != "seed"}
         return Sweep(axes if self.seeds is None else axes | {"seed": self.seeds})
 
-    def each(self, value: Callable[[Any], Any], *core_dims: str) -> Any:
+    def each(self, value: Callable[[P], ArrayLike], *core_dims: str) -> PyTree:
         """``value`` of the problem, as a hyperparameter: swept over ``seed`` if there is a problem each."""
         if self.seeds is None:
             return value(self.first)
-        stacked: xr.DataArray = self.sweep().stack(map(value, self.problems), *core_dims)
+        stacked = self.sweep().stack(map(value, self.problems), *core_dims)
         return stacked.transpose(*core_dims, "seed")
 
 
-def _instance(function: Callable[[int], Any], seed: int, kind: type) -> Any:
+def _instance(function: Callable[[int], object], seed: int, kind: type[P]) -> P:
     try:
         instance = function(seed)
     except ValueError as error:
@@ -97,5 +100,5 @@ def _instance(function: Callable[[int], Any], seed: int, kind: type) -> Any:
     return instance
 
 
-def _sizes(problem: Any) -> tuple[Any, ...]:
+def _sizes(problem: object) -> tuple[int | None, ...]:
     return tuple(getattr(problem, name, None) for name in ("n_states", "n_features", "n_actions"))

@@ -1,47 +1,43 @@
 """The TD actor-critics of Di Castro, Volkinshtein and Meir (2008) and Di Castro and Meir (2010)."""
 
+import abc
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import ClassVar, Generic, Literal, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float, PyTree
 
-from gtdjax.core.checks import number, vector
-from gtdjax.core.parts import Number
+from gtdjax.core.checks import between, bound, number, per_feature, vector
+from gtdjax.core.parts import Number, checked, claim
 from gtdjax.problems.control import ControlProblem
 from gtdjax.problems.instances import Instances
-from gtdjax.rules import hints, policies, stepsizes
-from gtdjax.rules.algorithm import Algorithm
-from gtdjax.rules.lanes import dot, lookup, lookup_row, one_hot, with_lanes
-from gtdjax.rules.projections import read_radius
+from gtdjax.rules import policies, stepsizes
+from gtdjax.rules.constraints import into_box
+from gtdjax.rules.cues import Cue
+from gtdjax.rules.description import ControlDescription
+from gtdjax.rules.features import Features, FeatureTable, Indicators, bind_table, of_table, read_table
+from gtdjax.rules.iterates import Memory
+from gtdjax.rules.learner import Learner
+from gtdjax.rules.primitives import add_terms, lookup, one_hot
+from gtdjax.rules.shapes import Flag, Index, Scalar, Uniforms, Values, Vector
+from gtdjax.rules.stepsizes import Stepsize
+from gtdjax.rules.transition import Experience
 
 
-class Experience(NamedTuple):
-    """A step from ``state`` to ``next_state``, and the score ψ of the action taken."""
-
-    state: Any
-    score: Array
-    reward: Any
-    next_state: Any
-
-
-class State(NamedTuple):
+class ControlState(NamedTuple, Generic[Memory]):
     """The actor θ, the critic (h̃ or w), the estimate η̃, and the counts of steps and of returns to x*."""
 
-    theta: Array
-    critic: Array
-    eta: Array
-    count: Array  # type: ignore[assignment]
-    cycles: Array
-    extra: Any
+    theta: Vector
+    critic: Float[Values, "critic"]
+    eta: Scalar
+    count: Index  # type: ignore[assignment]
+    cycles: Index
+    memory: Memory
 
 
-def _boxed(values: Array, bound: Any) -> Array:
-    return values if bound is None else jnp.clip(values, -bound, bound)
-
-
-class Controller(Algorithm):
+class Controller(Learner):
     """What the actor-critics share. After ``bind(problem)``, ``init``, ``act`` and ``step`` are pure, for one run.
 
     Args:
@@ -54,89 +50,119 @@ class Controller(Algorithm):
     """
 
     problem_type = ControlProblem
+    behaviour: ClassVar[tuple[str, ...]] = ("init", "act", "step", "update", "stepsizes")
 
-    stepsize: Any = 0.005
-    critic_gain: Number = 4.0
-    reward_gain: Number = 2.0
-    policy: Any = dataclasses.field(default_factory=policies.Softmax)
-    theta_bound: Number = None
-    value_bound: Number = None
+    stepsize: Stepsize = checked(stepsizes.read, default=0.005)
+    critic_gain: Number = checked(number, default=4.0)
+    reward_gain: Number = checked(number, default=2.0)
+    policy: policies.Policy = dataclasses.field(default_factory=policies.Softmax)
+    theta_bound: Number | None = checked(bound, default=None)
+    value_bound: Number | None = checked(bound, default=None)
     _: dataclasses.KW_ONLY
-    baseline: Any = None
-    theta0: Any = None
-    home: Any = dataclasses.field(default=None, init=False, repr=False)
+    baseline: Values | None = checked(lambda name, values: vector(name, values, "state"), default=None)
+    theta0: Vector | None = checked(per_feature, default=None)
+    home: Index | None = dataclasses.field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not isinstance(self.policy, policies.Policy):
             raise ValueError("policy must come from gtdjax.policies; wrap a function in gtdjax.policies.Custom")
-        self._set(
-            stepsize=stepsizes.read("stepsize", self.stepsize),
-            critic_gain=number("critic_gain", self.critic_gain),
-            reward_gain=number("reward_gain", self.reward_gain),
-            theta_bound=read_radius("theta_bound", self.theta_bound),
-            value_bound=read_radius("value_bound", self.value_bound),
-            baseline=None if self.baseline is None else vector("baseline", self.baseline, "state"),
-            theta0=None if self.theta0 is None else vector("theta0", self.theta0, "feature"),
-        )
 
-    def _bind(self, instances: Instances) -> Self:
-        policy = self.policy.bind(instances)
-        for name, value, size in (("baseline", self.baseline, policy.states), ("theta0", self.theta0, policy.size)):
-            if value is not None and len(value) != size:
-                raise ValueError(f"{name} has {len(value)} entries, but needs {size} for this problem and policy")
-        home = instances.each(lambda problem: np.int32(problem.recurrent_state))
-        return self._with(policy=policy, home=home, stepsize=stepsizes.checked("stepsize", self.stepsize))
+    @abc.abstractmethod
+    def first_memory(self, state: ControlState) -> PyTree:
+        """What the algorithm keeps beside its parameters, at the start."""
 
-    def stepsizes(self, count: Array, dtype: Any = float) -> dict[str, Array]:
-        return {"stepsize": stepsizes.at(self.stepsize, count, dtype)}
-
-    def iterates(self, state: State) -> tuple[Array, ...]:
-        return state.theta, state.critic, state.eta
-
-    def shared_settings(self) -> Any:
-        return stepsizes.shape_only(self.stepsize)
-
-    def without_rates(self) -> Self:
-        """Only what says how θ and the critic are to be read: the policy, the critic's features and x*."""
-        names = (field.name for field in dataclasses.fields(self))
-        return self._with(**{name: None for name in names if name not in ("policy", "features", "home")})
+    @abc.abstractmethod
+    def update(self, state: ControlState, experience: Experience, returned: Flag) -> ControlState:
+        """``state`` with the next parameters. ``returned`` says that the step ends in x*."""
 
     @property
-    def critic_size(self) -> int:
-        return self.policy.states
+    def critic_features(self) -> Features:
+        return Indicators(self.policy.states)
 
-    def values(self, critic: Array) -> Array:
-        """h̃ in every state, for one run's critic."""
-        return critic
+    @property
+    def learns(self) -> Literal["by cycles", "online"] | None:
+        """Which drift the update is known to follow."""
+        return None
 
-    def init(self) -> State:
+    @property
+    def description(self) -> ControlDescription:
+        return ControlDescription(
+            name=type(self).__name__,
+            learns=self.learns,
+            policy=self.policy,
+            critic=self.critic_features,
+            stepsize=self.stepsize,
+            actor_stepsize=None,
+            critic_gain=self.critic_gain,
+            reward_gain=self.reward_gain,
+            lam=0.0,
+            theta_bound=self.theta_bound,
+            value_bound=self.value_bound,
+            theta0=self.theta0,
+        )
+
+    def init(self) -> ControlState:
         """The state of a run at x*."""
         self._refuse_sweeps()
         if self.home is None:
             raise ValueError("call bind(problem) before init, so that the sizes are known")
-        zero = jnp.zeros((1,) * jnp.ndim(self.home), jnp.result_type(self.critic_gain))
-        theta = with_lanes(np.zeros(self.policy.size) if self.theta0 is None else self.theta0, zero.ndim + 1)
-        critic, count = jnp.zeros((self.critic_size, *zero.shape), zero.dtype), jnp.zeros(zero.shape, int)
-        first = State(theta.astype(zero.dtype), critic, zero, count, count, None)
-        return first._replace(extra=self._first_extra(first))
+        dtype = jnp.result_type(self.critic_gain)
+        theta = jnp.zeros(self.policy.size, dtype) if self.theta0 is None else jnp.asarray(self.theta0, dtype)
+        critic = jnp.zeros(self.critic_features.size, dtype)
+        count = jnp.zeros((), int)
+        first = ControlState(theta, critic, jnp.zeros((), dtype), count, count, None)
+        return first._replace(memory=self.first_memory(first))
 
-    def _first_extra(self, state: State) -> Any:
-        return None
-
-    def act(self, state: State, observed: Any, uniforms: Array) -> tuple[Array, Array]:
+    def act(self, state: ControlState, observed: Index, uniforms: Uniforms) -> tuple[Index, Vector]:
         """The action in state ``observed`` and its score, from ``policy.draws`` uniform numbers."""
         return self.policy.act(state.theta, jnp.asarray(observed), uniforms)
 
-    def step(self, state: State, experience: Experience) -> State:
-        returned = experience.next_state == self.home
-        following = self._update(state, experience, returned)
+    def step(self, state: ControlState, experience: Experience) -> ControlState:
+        returned = jnp.asarray(experience.next_state == self.home)
+        following = self.update(state, experience, returned)
         return following._replace(count=state.count + 1, cycles=state.cycles + returned.astype(state.cycles.dtype))
 
-    def _update(self, state: State, experience: Experience, returned: Array) -> State:
-        raise TypeError(f"{type(self).__name__} must define _update")
+    def stepsizes(self, count: Scalar, dtype: DTypeLike = float) -> dict[str, Scalar]:
+        return {"stepsize": stepsizes.at(self.stepsize, count, dtype)}
 
-    def _with_baseline(self, error: Array, state: Any) -> Array:
+    def watched(self, state: ControlState) -> tuple[Values, ...]:
+        return state.theta, state.critic, state.eta
+
+    def shared_settings(self) -> PyTree:
+        return stepsizes.shape_only(self.stepsize)
+
+    def begin(self, cue: Cue) -> ControlState:
+        return self.init()
+
+    def rehearse(self, state: ControlState, cue: Cue) -> tuple[PyTree, PyTree]:
+        state = state._replace(count=cue.count, cycles=cue.count)
+        observed = jnp.asarray(cue.state)
+        uniforms = jnp.asarray(cue.uniform * np.arange(1, self.policy.draws + 1)) % 1
+        action, score = self.act(state, observed, uniforms)
+        experience = Experience(observed, score, cue.transition.reward, cue.transition.required("next_state", self))
+        exact = self.policy.probabilities(state.theta, observed) if self.policy.has_exact_law else None
+        return self.step(state, experience), (action, exact)
+
+    def _fitted(self, instances: Instances[ControlProblem]) -> Self:
+        fitted = super()._fitted(instances)
+        policy = fitted.policy
+        for name, value, size in (("baseline", self.baseline, policy.states), ("theta0", self.theta0, policy.size)):
+            if value is not None and len(value) != size:
+                raise ValueError(f"{name} has {len(value)} entries, but needs {size} for this problem and policy")
+        return fitted._with(home=instances.each(lambda problem: np.int32(problem.recurrent_state)))
+
+    def _with_baseline(self, error: Scalar, state: Index) -> Scalar:
         return error if self.baseline is None else error + lookup(self.baseline, state)
+
+
+class Cycle(NamedTuple):
+    """The parameters that will take effect when the cycle ends, and a 1 for each state that it has visited."""
+
+    theta: Vector
+    critic: Float[Values, "states"]
+    eta: Scalar
+    visited: Float[Values, "states"]
 
 
 class ActorCritic(Controller):
@@ -156,27 +182,31 @@ class ActorCritic(Controller):
     (('seed', 'step'), ('seed',))
     """
 
-    def _first_extra(self, state: State) -> Any:
-        return state.theta, state.critic, state.eta, jnp.zeros_like(state.critic)
+    def first_memory(self, state: ControlState) -> Cycle:
+        return Cycle(state.theta, state.critic, state.eta, jnp.zeros_like(state.critic))
 
-    def _update(self, state: State, experience: Experience, returned: Array) -> State:
-        # The sums are gathered in copies of the parameters, which take effect when the cycle ends.
-        x, (theta, h, eta, visited) = experience.state, state.extra
-        gamma, surplus = self.stepsizes(state.cycles, eta.dtype)["stepsize"], experience.reward - state.eta
-        d = hints.once(surplus + lookup(state.critic, experience.next_state) - lookup(state.critic, x))
-        to_actor, to_critic = hints.once((gamma * self._with_baseline(d, x), gamma * self.critic_gain * d))
-        visited = jnp.where(x == self.home, 0, jnp.where(one_hot(x, len(h)), 1, visited))
-        theta, h = theta + to_actor * experience.score, h + to_critic * visited
-        eta = eta + gamma * self.reward_gain * surplus
-        theta = jnp.where(returned, _boxed(theta, self.theta_bound), theta)
-        h = jnp.where(returned, _boxed(h, self.value_bound), h)
-        theta, h, eta, visited = extra = hints.once((theta, h, eta, visited))
+    def update(self, state: ControlState, experience: Experience, returned: Flag) -> ControlState:
+        cycle: Cycle = state.memory
+        x = experience.state
+        gamma = self.stepsizes(state.cycles, state.eta.dtype)["stepsize"]
+        surplus = experience.reward - state.eta
+        d = surplus + lookup(state.critic, experience.next_state) - lookup(state.critic, x)
+        visited = jnp.where(x == self.home, 0, jnp.where(one_hot(x, len(cycle.critic)), 1, cycle.visited))
+        theta = add_terms(cycle.theta, [(gamma * self._with_baseline(d, x), experience.score)])
+        h = add_terms(cycle.critic, [(gamma * self.critic_gain * d, visited)])
+        eta = cycle.eta + gamma * self.reward_gain * surplus
+        theta = jnp.where(returned, into_box(theta, self.theta_bound), theta)
+        h = jnp.where(returned, into_box(h, self.value_bound), h)
         return state._replace(
             theta=jnp.where(returned, theta, state.theta),
             critic=jnp.where(returned, h, state.critic),
             eta=jnp.where(returned, eta, state.eta),
-            extra=extra,
+            memory=Cycle(theta, h, eta, visited),
         )
+
+    @claim
+    def learns(self) -> Literal["by cycles"]:
+        return "by cycles"
 
 
 class OnlineActorCritic(Controller):
@@ -194,55 +224,47 @@ class OnlineActorCritic(Controller):
     """
 
     _: dataclasses.KW_ONLY
-    features: Any = None
-    lam: Number = 0.0
-    actor_stepsize: Any = None
+    features: FeatureTable = checked(read_table, default=None)
+    lam: Number = checked(between(0, 1, "[)"), default=0.0)
+    actor_stepsize: Stepsize | None = checked(stepsizes.read, default=None)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        actor = None if self.actor_stepsize is None else stepsizes.read("actor_stepsize", self.actor_stepsize)
-        features = policies.read_features(self.features)
-        self._set(features=features, lam=number("lam", self.lam, 0, 1, "[)"), actor_stepsize=actor)
+    @property
+    def critic_features(self) -> Features:
+        return of_table(self.features, self.policy.states)
 
-    def _bind(self, instances: Instances) -> Self:
-        actor = stepsizes.checked("actor_stepsize", self.actor_stepsize)
-        return (
-            super()
-            ._bind(instances)
-            ._with(features=policies.bind_features(self.features, instances), actor_stepsize=actor)
-        )
-
-    def stepsizes(self, count: Array, dtype: Any = float) -> dict[str, Array]:
+    def stepsizes(self, count: Scalar, dtype: DTypeLike = float) -> dict[str, Scalar]:
         rates = super().stepsizes(count, dtype)
         actor = rates["stepsize"] if self.actor_stepsize is None else stepsizes.at(self.actor_stepsize, count, dtype)
         return rates | {"actor_stepsize": actor}
 
-    @property
-    def critic_size(self) -> int:
-        return self.policy.states if self.features is None else self.features.shape[1]
-
-    def values(self, critic: Array) -> Array:
-        return critic if self.features is None else self.features @ critic
-
-    def _phi(self, state: Any, dtype: Any) -> Array:
-        state = jnp.asarray(state)
-        return (one_hot(state, self.critic_size) if self.features is None else lookup_row(self.features, state)).astype(
-            dtype
-        )
-
-    def _first_extra(self, state: State) -> Any:
+    def first_memory(self, state: ControlState) -> Values:
+        """The critic's trace e."""
         return jnp.zeros_like(state.critic)
 
-    def _update(self, state: State, experience: Experience, returned: Array) -> State:
-        gamma, actor_gamma = self.stepsizes(state.count, state.eta.dtype).values()
-        phi, next_phi = hints.once([self._phi(x, state.eta.dtype) for x in (experience.state, experience.next_state)])
-        trace, surplus = self.lam * state.extra + phi, experience.reward - state.eta
-        d = hints.once(surplus + dot(next_phi - phi, state.critic))
-        to_actor, to_critic = actor_gamma * self._with_baseline(d, experience.state), gamma * self.critic_gain * d
-        to_actor, to_critic, trace = hints.once((to_actor, to_critic, trace))
+    def update(self, state: ControlState, experience: Experience, returned: Flag) -> ControlState:
+        dtype = state.eta.dtype
+        gamma, actor_gamma = self.stepsizes(state.count, dtype).values()
+        phi = self.critic_features.vector(experience.state, dtype)
+        next_phi = self.critic_features.vector(experience.next_state, dtype)
+        trace = self.lam * state.memory + phi
+        surplus = experience.reward - state.eta
+        d = surplus + (next_phi - phi) @ state.critic
+        theta = add_terms(state.theta, [(actor_gamma * self._with_baseline(d, experience.state), experience.score)])
+        critic = add_terms(state.critic, [(gamma * self.critic_gain * d, trace)])
         return state._replace(
-            theta=_boxed(state.theta + to_actor * experience.score, self.theta_bound),
-            critic=_boxed(state.critic + to_critic * trace, self.value_bound),
+            theta=into_box(theta, self.theta_bound),
+            critic=into_box(critic, self.value_bound),
             eta=state.eta + gamma * self.reward_gain * surplus,
-            extra=trace,
+            memory=trace,
         )
+
+    @claim
+    def learns(self) -> Literal["online"]:
+        return "online"
+
+    @property
+    def description(self) -> ControlDescription:
+        return super().description._with(actor_stepsize=self.actor_stepsize, lam=self.lam)
+
+    def _fitted(self, instances: Instances[ControlProblem]) -> Self:
+        return super()._fitted(instances)._with(features=bind_table(self.features, instances))

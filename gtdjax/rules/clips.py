@@ -3,83 +3,95 @@
 h acts on the trace where it is used. The trace's own recursion is not clipped.
 """
 
-from typing import Any, Self
+import abc
+from collections.abc import Callable
+from typing import ClassVar, Literal, Self, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from gtdjax.core.checks import number
-from gtdjax.core.parts import Number, Part
+from gtdjax.core import checks
+from gtdjax.core.parts import Number, Part, checked, claim
 from gtdjax.problems.instances import Instances
+from gtdjax.problems.problem import Problem
 from gtdjax.rules.functions import Function
-from gtdjax.rules.lanes import norm, shrinkage
+from gtdjax.rules.primitives import norm, shrinkage
+from gtdjax.rules.shapes import Vector
 
 __all__ = ["Clip", "Componentwise", "Custom", "Rescale"]
+
+Keeps: TypeAlias = Literal["direction", "axes"] | None
 
 
 class Clip(Part):
     """Base of the functions h."""
 
-    def __call__(self, trace: Array) -> Array:
-        raise TypeError(f"{type(self).__name__} must define __call__(trace)")
+    behaviour: ClassVar[tuple[str, ...]] = ("__call__",)
 
-    def bind(self, instances: Instances) -> Self:
+    @abc.abstractmethod
+    def __call__(self, trace: Vector) -> Vector:
+        """h(e)."""
+
+    @property
+    def keeps(self) -> Keeps:
+        """For an h known to be bounded and Lipschitz: whether it keeps a trace's direction, or just the axes."""
+        return None
+
+    def bind(self, instances: Instances[Problem]) -> Self:
         return self
 
 
-def _bound(value: Any) -> Number:
-    return number("trace_clip", value, 0, np.inf, "(]")
+TraceClip: TypeAlias = Number | Clip | Callable[..., Vector]
+
+
+def _bound(_: str, value: object) -> Number:
+    return checks.number("trace_clip", value, 0, np.inf, "(]")
 
 
 class Rescale(Clip):
     """h(e) = e · min(1, K/‖e‖₂). A plain number K stands for this."""
 
-    bound: Number
+    bound: Number = checked(_bound)
 
-    def __post_init__(self) -> None:
-        self._set(bound=_bound(self.bound))
-
-    def __call__(self, trace: Array) -> Array:
+    def __call__(self, trace: Vector) -> Vector:
         return trace * shrinkage(norm(trace), self.bound)
+
+    @claim
+    def keeps(self) -> Keeps:
+        return "direction"
 
 
 class Componentwise(Clip):
     """h(e) truncates each component to [−K, K]. With dependent features it may break (3.51)."""
 
-    bound: Number
+    bound: Number = checked(_bound)
 
-    def __post_init__(self) -> None:
-        self._set(bound=_bound(self.bound))
-
-    def __call__(self, trace: Array) -> Array:
+    def __call__(self, trace: Vector) -> Vector:
         return jnp.clip(trace, -self.bound, self.bound)
+
+    @claim
+    def keeps(self) -> Keeps:
+        return "axes"
 
 
 class Custom(Clip):
     """A user's h: a JAX function of one trace (d,) that returns (d,). A plain function stands for this."""
 
-    h: Any
+    h: Function = checked(lambda _, h: Function.of("trace_clip", h))
 
-    def __post_init__(self) -> None:
-        self._set(h=Function.of("trace_clip", self.h))
+    def __call__(self, trace: Vector) -> Vector:
+        return self.h(trace).astype(trace.dtype)
 
-    def __call__(self, trace: Array) -> Array:
-        return self.h.in_lanes(trace.ndim - 1, trace).astype(trace.dtype)
-
-    def bind(self, instances: Instances) -> Self:
+    def bind(self, instances: Instances[Problem]) -> Self:
         example = instances.first.features[0]
         return self._with(h=self.h.checked("trace_clip", example.shape, example))
 
 
-def read(clip: Any) -> Any:
-    if clip is None or isinstance(clip, Clip):
+def read(name: str, clip: object) -> Number | Clip | None:
+    if isinstance(clip, Clip):
         return clip
-    if callable(clip):
-        return Custom(clip)
-    bound = _bound(clip)
-    return None if isinstance(bound, float) and bound == np.inf else bound
+    return Custom(clip) if callable(clip) else checks.bound(name, clip)  # type: ignore[arg-type]
 
 
-def as_clip(clip: Any) -> Clip:
+def as_clip(clip: TraceClip) -> Clip:
     return clip if isinstance(clip, Clip) else Rescale(1.0)._with(bound=clip)

@@ -1,47 +1,49 @@
-"""Users' own functions of one run, as parts of an algorithm."""
+"""Users' own code: their functions as parts of an algorithm, and telling it from gtdjax's."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Concatenate, ParamSpec, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 from jax import Array
+from jaxtyping import PyTree
 
-from gtdjax.core import jaxprs
+from gtdjax.core import identity, jaxprs
 from gtdjax.core.checks import number
-from gtdjax.core.parts import Part, describe, static
-from gtdjax.core.sweeps import Sweep, select
-from gtdjax.rules.lanes import per_run, unbatched
+from gtdjax.core.parts import Number, Part, describe, is_built_in, parts_in, static
+from gtdjax.core.sweeps import first_cell
+from gtdjax.rules.shapes import Vector
 
-FACTORISATIONS = frozenset(
-    ("cholesky", "eig", "eigh", "geqrf", "householder_product", "lu", "qr", "schur", "svd", "triangular_solve")
-)
+P = ParamSpec("P")
+T = TypeVar("T")
+Owner = TypeVar("Owner", bound=Part)
+
+UserFunction: TypeAlias = Callable[..., PyTree]
 
 
 @dataclasses.dataclass(frozen=True)
 class Code:
-    """A function, compared by what it computes.
+    """A function, compared by the identity of what it computes.
 
-    JAX compares functions by identity, and would reuse compiled code after a global in one had changed.
+    JAX compares functions by address, and would reuse compiled code after a global in one had changed.
     """
 
-    function: Callable[..., Any] = dataclasses.field(compare=False)
-    fingerprint: str
-    factorises: bool = False
+    function: UserFunction = dataclasses.field(compare=False)
+    identity: str
 
 
 class Function(Part):
     """A user's function. The numbers among the keywords of a ``functools.partial`` are hyperparameters."""
 
     code: Code = static()
-    keywords: dict[str, Any]
+    keywords: dict[str, Number]
 
     @classmethod
-    def of(cls, name: str, function: Any) -> "Function":
+    def of(cls, name: str, function: object) -> "Function":
         if isinstance(function, Function):
             return function
         if not callable(function):
@@ -55,51 +57,67 @@ class Function(Part):
             function = functools.partial(function.func, *function.args, **fixed)
         return cls(Code(function, str(id(function))), keywords)
 
-    def __call__(self, *arguments: Any) -> Any:
-        return self.code.function(*arguments, **self.keywords)
+    def __call__(self, *arguments: PyTree, **named: PyTree) -> PyTree:
+        return self.code.function(*arguments, **named, **self.keywords)
 
-    def in_lanes(self, depth: int, *arguments: Any) -> Any:
-        return self.mapped(Function.__call__, depth, *arguments)
+    def gradient(self, point: Vector) -> Vector:
+        gradient = jax.grad(self)(point)
+        # Autodiff gives 0/0 at the origin for smooth functions written with a norm.
+        return jnp.where((point == 0) & jnp.isnan(gradient), 0, gradient)
 
-    def mapped(self, use: Callable[..., Any], depth: int, *arguments: Any, shared: Any = False) -> Any:
-        """``use(self, *arguments)`` in each lane."""
-        return per_run(
-            unbatched(use) if self.code.factorises and depth else use, depth, self, *arguments, shared=shared
-        )
-
-    def gradient(self, point: Array) -> Array:
-        """The gradient of a function of one vector, in each lane."""
-
-        def one_run(function: Function, point: Array) -> Array:
-            gradient = jax.grad(function)(point)
-            # Autodiff gives 0/0 at the origin for smooth functions written with a norm.
-            return jnp.where((point == 0) & jnp.isnan(gradient), 0, gradient)
-
-        return self.mapped(one_run, point.ndim - 1, point)
-
-    def first_cell(self) -> "Function":
-        return select(self, dict.fromkeys(Sweep.of(self).dims, 0))
-
-    def checked(
-        self, name: str, shape: tuple[int, ...] | None, *examples: Any, call: Callable[..., Any] | None = None
-    ) -> "Function":
-        """Trace the function on one run's ``examples``, refuse a result not of ``shape``, and fingerprint it."""
+    def traced(
+        self, name: str, shape: tuple[int, ...] | None, *examples: PyTree, call: UserFunction | None = None
+    ) -> jaxprs.Traced:
+        """The trace of ``call(self, *examples)``, or of a plain call. A result not of ``shape`` is refused."""
         try:
             with jax.enable_x64():
-                # A fresh lambda escapes JAX's cache of traces.
-                trace = jax.make_jaxpr(lambda *given: (call or Function.__call__)(*given), return_shape=True)
-                jaxpr, result = trace(self.first_cell(), *examples)
+                traced = jaxprs.trace(call or Function.__call__, first_cell(self), *examples)
         except Exception as error:
             shapes = ", ".join(str(np.shape(leaf)) for leaf in jax.tree.leaves(examples))
-            cause = str(error).strip().partition("\n")[0]
-            raise ValueError(f"{name} must be a JAX function of arguments with shapes {shapes}: {cause}") from error
-        if shape is not None and getattr(result, "shape", None) != shape:
+            message = f"{name} must be a JAX function of arguments with shapes {shapes}: {first_line(error)}"
+            raise ValueError(message) from error
+        if shape is not None and getattr(traced.shapes, "shape", None) != shape:
             wanted = f"an array of shape {shape}" if shape else "one number"
-            raise ValueError(f"{name} must return {wanted}, but its shape is {jax.tree.map(np.shape, result)}")
-        factorises = any(equation.primitive.name in FACTORISATIONS for equation in jaxprs.equations(jaxpr))
-        return self._with(code=Code(self.code.function, jaxprs.digest(jaxpr), factorises))
+            raise ValueError(f"{name} must return {wanted}, but its shape is {jax.tree.map(np.shape, traced.shapes)}")
+        return traced
+
+    def known_by(self, traced: jaxprs.Traced) -> Self:
+        return self._with(code=Code(self.code.function, identity.identify(traced.jaxpr).key()))
+
+    def checked(self, name: str, shape: tuple[int, ...], *examples: PyTree) -> Self:
+        """The function, checked on one run's ``examples`` and known by what it computes."""
+        return self.known_by(self.traced(name, shape, *examples))
 
     def __repr__(self) -> str:
         function = getattr(self.code.function, "func", self.code.function)
         keywords = ", ".join(f"{key}={describe(value)}" for key, value in self.keywords.items())
         return getattr(function, "__name__", type(function).__name__) + (f"({keywords})" if keywords else "")
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def has_user_code(tree: PyTree) -> bool:
+    return any(isinstance(part, Function) or not is_built_in(type(part)) for part in parts_in(tree))
+
+
+def traced_once(method: Callable[Concatenate[Owner, P], T]) -> Callable[Concatenate[Owner, P], T]:
+    """Keep the trace of a method whose part holds no user's code. Only what can change is then traced again."""
+    kept = jax.jit(method)
+
+    @functools.wraps(method)
+    def call(part: Owner, /, *arguments: P.args, **named: P.kwargs) -> T:
+        return (method if has_user_code(part) else kept)(part, *arguments, **named)
+
+    return call
+
+
+def known_now(compute: Callable[[], Array]) -> np.ndarray | None:
+    """The float64 result of a check, or None if it depends on numbers that an outer ``jit`` or ``grad`` is tracing."""
+    with jax.enable_x64():
+        _, constants = jaxprs.opened(jaxprs.trace(compute).jaxpr)
+        if any(isinstance(constant, jax.core.Tracer) for constant in constants):
+            return None
+        with jax.core.eval_context():
+            return np.asarray(compute())

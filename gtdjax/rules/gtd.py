@@ -1,10 +1,7 @@
 """The algorithms of Yu's report. Its variants are these three with the options of ``GradientTD``."""
 
-import numpy as np
-
-from gtdjax.rules.algorithm import MeanField
-from gtdjax.rules.lanes import dot
-from gtdjax.rules.linear import Direction, GradientTD, LinearAlgorithm, State
+from gtdjax.rules.iterates import State
+from gtdjax.rules.linear import Direction, GradientTD, LinearAlgorithm
 from gtdjax.rules.traces import Sample
 
 
@@ -20,13 +17,8 @@ class GTDa(GradientTD):
     GTDa(alpha=0.01, lam=0.5, eta=4.0)
     """
 
-    solves_minimax = True
-
     def theta_direction(self, z: Sample, state: State) -> Direction:
-        return [(z.rho * dot(z.e, state.x), z.phi - z.gamma * z.next_phi)]  # (3.1)
-
-    def mean_directions(self, m: MeanField, residual: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return -m.A.T @ x, residual - m.C @ x  # (4.47)
+        return [(z.rho * (z.e @ state.x), z.phi - z.gamma * z.next_phi)]  # (3.1)
 
 
 class GTDb(GradientTD):
@@ -45,10 +37,7 @@ class GTDb(GradientTD):
     """
 
     def theta_direction(self, z: Sample, state: State) -> Direction:
-        return [(z.delta(state.theta), z.e), (-z.rho * z.gamma * dot(z.cut_e, state.x), z.next_phi)]  # (3.41), (3.80)
-
-    def mean_directions(self, m: MeanField, residual: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return residual - m.D.T @ x, residual - m.C @ x  # (2.10), (3.7)
+        return [(z.delta(state.theta), z.e), (-z.rho * z.gamma * (z.cut_e @ state.x), z.next_phi)]  # (3.41), (3.80)
 
 
 class TD(LinearAlgorithm):
@@ -59,6 +48,3 @@ class TD(LinearAlgorithm):
 
     def theta_direction(self, z: Sample, state: State) -> Direction:
         return [(z.delta(state.theta), z.e)]  # (4.19)
-
-    def mean_directions(self, m: MeanField, residual: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return residual, 0 * x  # (4.20)

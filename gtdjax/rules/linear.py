@@ -1,51 +1,27 @@
-"""The stochastic approximation step that the linear TD algorithms share.
+"""The bases of rules that are given by their directions. Every hook sees one run."""
 
-An algorithm gives its directions. This module adds the regulariser, takes the step and applies the constraints.
-"""
-
+import abc
 import dataclasses
-import functools
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable
+from typing import ClassVar, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import PyTree
 
-from gtdjax.core.checks import number, one_of, vector
-from gtdjax.core.parts import Number, static
-from gtdjax.core.sweeps import swept_leaves
-from gtdjax.problems.instances import Instances
-from gtdjax.rules import hints, mirrors, optimizers, stepsizes
-from gtdjax.rules.algorithm import Aim, Evaluator
-from gtdjax.rules.lanes import dot, with_lanes
-from gtdjax.rules.projections import onto_ball, read_radius
-from gtdjax.rules.traces import Sample, TraceState
+from gtdjax.core.checks import bound, number, one_of, per_feature
+from gtdjax.core.parts import Number, checked, claim
+from gtdjax.rules import clips, lambdas, mirrors, optimizers, regularizers, stepsizes
+from gtdjax.rules.description import Directions, Stepping
+from gtdjax.rules.evaluator import Evaluator
+from gtdjax.rules.iterates import Iterate, Iterates, State, Terms, like
+from gtdjax.rules.shapes import Index, Values, Vector
+from gtdjax.rules.stepsizes import Stepsize
+from gtdjax.rules.traces import Sample, Traces, TraceState
 
-Direction = list[tuple[Any, Array]]
-"""A sum of terms, each a (number, vector) pair. The stepsize then multiplies the numbers, not the vectors."""
-
-
-class State(NamedTuple):
-    """One run at time n = ``count``.
-
-    ``dual`` is θ* under a mirror. The ``projections`` count the steps in which each constraint has acted.
-    ``extra`` is an algorithm's own.
-    """
-
-    theta: Array
-    x: Array
-    traces: TraceState
-    count: Array  # type: ignore[assignment]
-    dual: Any
-    theta_projections: Array
-    x_projections: Array
-    optimizer_states: Any
-    extra: Any = None
-
-    @property
-    def trace(self) -> Array:
-        """eₙ, unclipped."""
-        return self.traces.total
+Direction: TypeAlias = Terms | Values
+"""A vector (d,), or a list of (number, vector) terms that stands for their sum."""
 
 
 class LinearAlgorithm(Evaluator):
@@ -56,118 +32,112 @@ class LinearAlgorithm(Evaluator):
     Args:
         alpha: the stepsize of θ: a number, a ``gtdjax.stepsizes.Power`` or an optax schedule.
         lam: a constant λ, or a rule from ``gtdjax.lambdas``.
-        theta_radius: the radius of the ball B_θ, or None.
         trace_clip: K to use the trace scaled down to norm K, a function from ``gtdjax.clips``, or a user's h.
         regularizer: p, from ``gtdjax.regularizers``, or a JAX function of θ.
+        theta_radius: the radius of the ball B_θ, or None.
         mirror: a map from ``gtdjax.mirrors``, for mirror descent.
         theta0: (d,) the first θ. The default is the problem's, or else zero.
         optimizer: a function from a learning rate to an optax optimiser, such as ``optax.adam``.
     """
 
-    alpha: Any
+    behaviour: ClassVar[tuple[str, ...]] = (*Evaluator.behaviour, "move")
+
+    alpha: Stepsize = checked(stepsizes.read)
     _: dataclasses.KW_ONLY
-    theta_radius: Number = None
-    mirror: Any = None
-    theta0: Any = None
-    optimizer: Any = None
+    lam: lambdas.Lambda = checked(lambdas.read, default=0.0)
+    trace_clip: clips.TraceClip | None = checked(clips.read, default=None)
+    regularizer: regularizers.Regularizer | Callable[..., Number] | None = checked(regularizers.read, default=None)
+    theta_radius: Number | None = checked(bound, default=None)
+    mirror: mirrors.Mirror | Callable[..., Number] | None = checked(mirrors.read, default=None)
+    theta0: Vector | None = checked(per_feature, default=None)
+    optimizer: Callable[..., PyTree] | None = checked(optimizers.read, default=None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(
-            alpha=stepsizes.read("alpha", self.alpha),
-            theta_radius=read_radius("theta_radius", self.theta_radius),
-            mirror=mirrors.read(self.mirror),
-            theta0=None if self.theta0 is None else vector("theta0", self.theta0, "feature"),
-            optimizer=optimizers.read(self.optimizer),
-        )
         if self.mirror is not None and self.theta_radius is not None:
             raise ValueError("mirror and theta_radius exclude each other: a mirror is constrained by its level")
 
-    def _bind(self, instances: Instances) -> Self:
-        size, theta0 = instances.first.n_features, self.theta0
-        if theta0 is None and any(problem.theta0 is not None for problem in instances.problems):
-            theta0 = instances.each(lambda p: np.zeros(size) if p.theta0 is None else p.theta0, "feature")
-        _check_length("theta0", theta0, size)
-        optimizer = self.optimizer and optimizers.checked(self.optimizer, size)
-        alpha = stepsizes.checked("alpha", self.alpha)
-        return super()._bind(instances)._with(alpha=alpha, theta0=theta0, optimizer=optimizer)
-
+    @abc.abstractmethod
     def theta_direction(self, z: Sample, state: State) -> Direction:
-        """The direction of θ, from the sample ``z`` and the old iterates."""
-        raise TypeError(f"{type(self).__name__} must define theta_direction(z, state)")
+        """The direction of θ, from the sample ``z`` and the state before the update."""
 
     def x_direction(self, z: Sample, state: State) -> Direction:
+        """The direction of x, for an algorithm that has one."""
         return []
 
-    def stepsizes(self, count: Array, dtype: Any = float) -> dict[str, Array]:
-        return {"alpha": stepsizes.at(self.alpha, count, dtype)}
+    def init_memory(self, features: Vector) -> PyTree:
+        """The first value of ``state.memory``: any pytree of arrays. ``features`` are those of the first state."""
+        return None
 
-    def start(self, features: Array, traces: TraceState, count: Array) -> State:
-        theta, x = _first("theta0", self.theta0, features), self._first_x(features)
-        dual = None if self.mirror is None else self.mirror.to_dual(theta)
-        moved = (theta if dual is None else dual, x)
-        states = self.optimizer and tuple(optimizers.init(self.optimizer, vector) for vector in moved)
-        return State(theta, x, traces, count, dual, count, count, states)
+    def update_memory(self, z: Sample, state: State) -> PyTree:
+        """The next value of ``state.memory``, from the sample and the state before the update."""
+        return state.memory
 
-    def _first_x(self, features: Array) -> Array:
-        return _first("x0", None, features)
+    @property
+    def traces(self) -> Traces:
+        return Traces(self.lam, self.trace_clip)
 
-    def update(self, state: State, z: Sample) -> State:
-        return self.move(state, z, at=state)
+    @property
+    def iterates(self) -> Iterates:
+        theta = Iterate("theta", self.theta0, self.theta_radius, self.mirror, self.optimizer)  # type: ignore[arg-type]
+        return Iterates(theta, self.alpha, self.regularizer)  # type: ignore[arg-type]
+
+    def start(self, features: Vector, traces: TraceState, count: Index) -> State:
+        memory = jax.tree.map(lambda leaf: _as_memory(leaf, features), self.init_memory(features))
+        return self.iterates.start(features, traces, count, memory)
+
+    def directions(self, z: Sample, state: State) -> tuple[Terms, Terms]:
+        """Of θ and of x, checked."""
+        theta_terms = _terms(self, "theta_direction", self.theta_direction(z, state), z.phi)
+        x_terms = _terms(self, "x_direction", self.x_direction(z, state), z.phi)
+        if x_terms and not self.iterates.has_x:
+            raise ValueError(f"{type(self).__name__} defines x_direction, so it must subclass gtdjax.GradientTD")
+        return theta_terms, x_terms
 
     def move(self, state: State, z: Sample, at: State) -> State:
         """Step from ``state`` along the directions at the iterates of ``at``."""
-        directions = [[*self.theta_direction(z, at), *self.penalty(at.theta)], self.x_direction(z, at)]
-        rates = self.stepsizes(state.count, state.theta.dtype)
-        return self.apply(state, directions, (rates["alpha"], rates.get("beta")))
+        return self.iterates.move(state, *self.directions(z, at), at.theta)
 
-    def penalty(self, theta: Array, weight: Any = 1.0) -> Direction:
-        """−∇p(θ), the term that (4.1) adds."""
-        return [] if self.regularizer is None else [(-weight, self.regularizer.gradient(theta))]
+    def update(self, state: State, z: Sample) -> State:
+        return self.move(state, z, at=state)._replace(memory=self._next_memory(z, state))
 
-    def apply(self, state: State, directions: list[Direction], rates: tuple[Any, Any]) -> State:
-        """Move θ (or θ*) and x along their directions at their rates, and apply the constraints."""
-        vectors = (state.theta if self.mirror is None else state.dual, state.x)
-        (moved, x), optimizer_states = self._advance(vectors, rates, directions, state)
-        if self.mirror is None:
-            dual, (theta, projections) = None, onto_ball(moved, self.theta_radius, state.theta_projections)
-        else:
-            dual, theta, projections = self.mirror.constrain(moved, state.theta_projections)  # (4.3)-(4.4)
-        state = state._replace(theta=theta, dual=dual, theta_projections=projections, optimizer_states=optimizer_states)
-        return self._with_x(state, x)
+    def _next_memory(self, z: Sample, state: State) -> PyTree:
+        memory = self.update_memory(z, state)
+        new, old = (jax.tree.map(jnp.shape, each) for each in (memory, state.memory))
+        if len({jax.tree.structure(memory), jax.tree.structure(state.memory)}) > 1 or new != old:
+            raise ValueError(
+                f"{type(self).__name__}.update_memory must keep the shapes that init_memory gives, {old}; got {new}"
+            )
+        for leaf, before in zip(jax.tree.leaves(memory), jax.tree.leaves(state.memory), strict=True):
+            if _is_float(leaf) and not _is_float(before):
+                raise ValueError(
+                    f"{type(self).__name__}.update_memory gives a float where init_memory gives {before.dtype}, "
+                    "so it would be rounded; start it as a float, such as 0.0"
+                )
+        return like(memory, state.memory)
 
-    def _advance(self, vectors: Any, rates: Any, directions: list[Direction], state: State) -> tuple[Any, Any]:
-        plain = self.optimizer is None
-        scaled = [
-            [(rate * c if plain else c, v) for c, v in terms] for rate, terms in zip(rates, directions, strict=True)
-        ]
-        numbers = hints.once([[jnp.asarray(c, state.theta.dtype) for c, _ in terms] for terms in scaled])
-        products = [
-            [c * v for c, (_, v) in zip(row, terms, strict=True)] for row, terms in zip(numbers, scaled, strict=True)
-        ]
-        if plain:
-            return [sum(terms, vector) for vector, terms in zip(vectors, products, strict=True)], None
-        moves = [
-            optimizers.step(self.optimizer, rate, vector, functools.reduce(jnp.add, terms), memory)
-            if terms
-            else (vector, memory)
-            for rate, vector, terms, memory in zip(rates, vectors, products, state.optimizer_states, strict=True)
-        ]
-        return tuple(zip(*moves, strict=True))
+    @claim
+    def follows(self) -> tuple[Directions, Stepping]:
+        return self, "exactly"
 
-    def _with_x(self, state: State, x: Array) -> State:
-        return state
 
-    def shared_settings(self) -> Any:
-        return self.traces, stepsizes.shape_only(self.alpha)
+def with_x(
+    algorithm: Evaluator,
+    iterates: Iterates,
+    beta: Stepsize | None,
+    eta: Number | None,
+    radius: Number | None,
+    first: Vector | None,
+) -> Iterates:
+    """``iterates`` with a second one, x, which shares the optimiser of θ."""
+    if (beta is None) == (eta is None):
+        given = "neither" if beta is None else "both"
+        raise ValueError(f"{type(algorithm).__name__} needs exactly one of beta and eta (β = ηα); got {given}")
+    return iterates._with(x=Iterate("x", first, radius, None, iterates.theta.optimizer), beta=beta, eta=eta)
 
-    @property
-    def aim(self) -> Aim:
-        return Aim(self.theta_radius, self.mirror)
 
-    def limit_settings(self) -> Self:
-        bounded = self.mirror is not None and self.mirror.level is not None
-        return self._with(alpha=0.0, theta0=None, optimizer=None, mirror=self.mirror if bounded else None)
+def read_x_update(name: str, value: object) -> str:
+    return one_of(name, value, ("paper", "weighted"))
 
 
 class GradientTD(LinearAlgorithm):
@@ -183,70 +153,51 @@ class GradientTD(LinearAlgorithm):
     The other arguments are those of ``LinearAlgorithm``.
     """
 
-    solves_minimax: ClassVar[bool] = False
-
-    beta: Any = None
+    beta: Stepsize | None = checked(stepsizes.read, default=None)
     _: dataclasses.KW_ONLY
-    eta: Number = None
-    x_radius: Number = None
-    x0: Any = None
-    x_update: str = static(default="paper")
+    eta: Number | None = checked(number, default=None)
+    x_radius: Number | None = checked(bound, default=None)
+    x0: Vector | None = checked(per_feature, default=None)
+    x_update: str = checked(read_x_update, default="paper")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.beta is None) == (self.eta is None):
-            given = "neither" if self.beta is None else "both"
-            raise ValueError(f"{type(self).__name__} needs exactly one of beta and eta (β = ηα); got {given}")
-        self._set(
-            beta=None if self.beta is None else stepsizes.read("beta", self.beta),
-            eta=None if self.eta is None else number("eta", self.eta),
-            x_radius=read_radius("x_radius", self.x_radius),
-            x0=None if self.x0 is None else vector("x0", self.x0, "feature"),
-            x_update=one_of("x_update", self.x_update, ("paper", "weighted")),
-        )
+        _ = self.iterates
 
-    def _bind(self, instances: Instances) -> Self:
-        _check_length("x0", self.x0, instances.first.n_features)
-        return super()._bind(instances)._with(beta=stepsizes.checked("beta", self.beta))
+    @property
+    def iterates(self) -> Iterates:
+        return with_x(self, super().iterates, self.beta, self.eta, self.x_radius, self.x0)
 
     def x_direction(self, z: Sample, state: State) -> Direction:
         weight = z.rho if self.x_update == "weighted" else 1
-        return [(z.delta(state.theta), z.e), (-weight * dot(z.phi, state.x), z.phi)]  # (3.2), (3.42)
-
-    def stepsizes(self, count: Array, dtype: Any = float) -> dict[str, Array]:
-        alpha = super().stepsizes(count, dtype)["alpha"]
-        return {
-            "alpha": alpha,
-            "beta": self.eta * alpha if self.beta is None else stepsizes.at(self.beta, count, dtype),
-        }
-
-    def hyperparameters(self) -> dict[str, Any]:
-        derived = self.eta is not None and not isinstance(self.alpha, stepsizes.Schedule)
-        return swept_leaves(self._with(beta=self.alpha * self.eta) if derived else self)
-
-    def _first_x(self, features: Array) -> Array:
-        return _first("x0", self.x0, features)
-
-    def _with_x(self, state: State, x: Array) -> State:
-        x, projections = onto_ball(x, self.x_radius, state.x_projections)
-        return state._replace(x=x, x_projections=projections)
-
-    def shared_settings(self) -> Any:
-        return super().shared_settings(), stepsizes.shape_only(self.beta)
-
-    @property
-    def aim(self) -> Aim:
-        return super().aim._replace(x_radius=self.x_radius if self.solves_minimax else None)
-
-    def limit_settings(self) -> Self:
-        return super().limit_settings()._with(beta=0.0, eta=None, x0=None, x_radius=self.aim.x_radius)
+        return [(z.delta(state.theta), z.e), (-weight * (z.phi @ state.x), z.phi)]  # (3.2), (3.42)
 
 
-def _check_length(name: str, value: Any, size: int) -> None:
-    if value is not None and len(value) != size:
-        raise ValueError(f"{name} has {len(value)} entries, but there are {size} features")
+def _is_float(value: Values) -> bool:
+    return jnp.issubdtype(jnp.result_type(value), jnp.floating)
 
 
-def _first(name: str, value: Any, features: Array) -> Array:
-    _check_length(name, value, len(features))
-    return with_lanes(np.zeros(len(features)) if value is None else value, features.ndim).astype(features.dtype)
+def _as_memory(value: Values, features: Vector) -> Values:
+    """An array whose floats have the precision of the run."""
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        raise ValueError("memory cannot hold a random key; keep jax.random.key_data(key) in its place")
+    return jnp.asarray(value, features.dtype if _is_float(value) else jnp.result_type(value))
+
+
+def _terms(rule: LinearAlgorithm, hook: str, direction: object, features: Vector) -> Terms:
+    """A direction as terms, each checked to be a number and a vector like ``features``."""
+
+    def is_array(value: object, shape: tuple[int, ...]) -> bool:
+        return isinstance(value, int | float | np.generic | np.ndarray | jax.Array) and np.shape(value) == shape
+
+    def is_term(term: object) -> bool:
+        is_pair = isinstance(term, tuple | list) and len(term) == 2
+        return is_pair and is_array(term[0], ()) and is_array(term[1], features.shape)  # type: ignore[index]
+
+    terms = [(1.0, direction)] if is_array(direction, features.shape) else direction
+    if isinstance(terms, list | tuple) and all(map(is_term, terms)):
+        return [(coefficient, jnp.asarray(vector, features.dtype)) for coefficient, vector in terms]
+    raise ValueError(
+        f"{type(rule).__name__}.{hook} must return a vector of shape {features.shape}, or a list of (number, vector) "
+        f"terms with the shapes ((), {features.shape}); got {jax.tree.map(np.shape, direction)}"
+    )

@@ -1,52 +1,56 @@
 """Least-squares TD."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax.typing import DTypeLike
 
-from gtdjax.core.parts import Number, static
-from gtdjax.rules import hints
-from gtdjax.rules.algorithm import Evaluator
+from gtdjax.core.checks import unit
+from gtdjax.core.parts import Number, checked, claim, static
+from gtdjax.rules import clips, lambdas, regularizers
+from gtdjax.rules.description import Directions, Stepping
+from gtdjax.rules.evaluator import Evaluator
 from gtdjax.rules.gtd import TD
-from gtdjax.rules.lanes import per_run, unbatched
+from gtdjax.rules.iterates import Iterate, Iterates
 from gtdjax.rules.regularizers import Ridge
+from gtdjax.rules.shapes import Index, Matrix, Scalar, Values, Vector
 from gtdjax.rules.traces import Emphasis, Sample, Traces, TraceState
 
 
-def _solve(A: Array, b: Array, ridge: Array) -> Array:
-    # Rounding in the sums must not pass for rank when the features are dependent.
-    return jnp.linalg.pinv(ridge * jnp.eye(len(b), dtype=b.dtype) - A, rtol=float(jnp.finfo(b.dtype).eps) ** 0.7) @ b
-
-
 class LSTDState(NamedTuple):
-    """The sums n·A and n·b after n = ``count`` steps. θ is solved for only when it is read."""
+    """The sums n·A and n·b after n = ``count`` steps. θ is solved for only when it is read, unless ``solved``."""
 
-    A: Array
-    b: Array
-    ridge: Array
+    A: Matrix
+    b: Vector
+    ridge: Scalar
     traces: TraceState
-    count: Array  # type: ignore[assignment]
+    count: Index  # type: ignore[assignment]
+    solved: Vector | None = None
 
     @property
-    def theta(self) -> Array:
-        return per_run(unbatched(_solve), self.count.ndim, self.A, self.b, self.ridge * self.count.astype(self.b.dtype))
+    def theta(self) -> Vector:
+        if self.solved is not None:
+            return self.solved
+        dtype = self.b.dtype
+        system = self.ridge * self.count.astype(dtype) * jnp.eye(len(self.b), dtype=dtype) - self.A
+        # Rounding in the sums must not pass for rank when the features are dependent.
+        return jnp.linalg.pinv(system, rtol=float(jnp.finfo(dtype).eps) ** 0.7) @ self.b
 
     @property
-    def x(self) -> Array:
+    def x(self) -> Vector:
         return jnp.zeros_like(self.b)
 
     @property
-    def trace(self) -> Array:
+    def trace(self) -> Vector:
         return self.traces.total
 
     @property
-    def theta_projections(self) -> Array:
+    def theta_projections(self) -> Index:
         return jnp.zeros_like(self.count)
 
     @property
-    def x_projections(self) -> Array:
+    def x_projections(self) -> Index:
         return self.theta_projections
 
 
@@ -59,35 +63,49 @@ class LSTD(Evaluator):
         emphatic: whether to use the trace of ``ETD``, with its ``decay``.
     """
 
-    matrices = 1
-    mean_directions = TD.mean_directions
-
     _: dataclasses.KW_ONLY
+    lam: lambdas.Lambda = checked(lambdas.read, default=0.0)
+    trace_clip: clips.TraceClip | None = checked(clips.read, default=None)
+    regularizer: Ridge | None = checked(regularizers.read, default=None)
     emphatic: bool = static(default=False)
-    decay: Number = None
+    decay: Number | None = checked(unit, default=None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(emphatic=bool(self.emphatic), decay=Emphasis(self.decay).decay)
+        self._set(emphatic=bool(self.emphatic))
         if self.decay is not None and not self.emphatic:
             raise ValueError("decay applies to the emphatic form only; pass emphatic=True")
-        if not isinstance(self.regularizer, Ridge | None):
+        if self.regularizer is not None and not (isinstance(self.regularizer, Ridge) and self.regularizer.power_law):
             raise ValueError("regularizer for LSTD must be Ridge(w), since θ comes from a linear solve")
 
     @property
     def traces(self) -> Traces:
-        return Traces(self.lam, self.trace_clip, Emphasis()._with(decay=self.decay) if self.emphatic else None)
+        return Traces(self.lam, self.trace_clip, Emphasis(self.decay) if self.emphatic else None)
 
-    def stepsizes(self, count: Array, dtype: Any = float) -> dict[str, Array]:
+    @property
+    def iterates(self) -> Iterates:
+        return Iterates(Iterate("theta"), 0.0, self.regularizer)
+
+    def stepsizes(self, count: Scalar, dtype: DTypeLike = float) -> dict[str, Scalar]:
         return {"LSTD's weight 1/n": 1 / jnp.asarray(count + 1, dtype)}
 
-    def iterates(self, state: LSTDState) -> tuple[Array, ...]:
+    def watched(self, state: LSTDState) -> tuple[Values, ...]:
         return state.A, state.b
 
-    def start(self, features: Array, traces: TraceState, count: Array) -> LSTDState:
-        ridge = jnp.zeros_like(count, features.dtype) + (0 if self.regularizer is None else self.regularizer.weight)
-        return LSTDState(jnp.zeros_like(features[:, None] * features), jnp.zeros_like(features), ridge, traces, count)
+    def start(self, features: Vector, traces: TraceState, count: Index) -> LSTDState:
+        ridge = jnp.asarray(0 if self.regularizer is None else self.regularizer.weight, features.dtype)
+        size = len(features)
+        return LSTDState(jnp.zeros((size, size), features.dtype), jnp.zeros(size, features.dtype), ridge, traces, count)
 
     def update(self, state: LSTDState, z: Sample) -> LSTDState:
-        weighted, difference = hints.once((z.rho * z.e, z.gamma * z.next_phi - z.phi))
-        return state._replace(A=state.A + weighted[:, None] * difference, b=state.b + weighted * z.reward)
+        weighted = z.rho * z.e
+        difference = z.gamma * z.next_phi - z.phi
+        A = state.A + jnp.outer(weighted, difference)
+        return state._replace(A=A, b=state.b + weighted * z.reward, solved=None)
+
+    def finish(self, state: LSTDState) -> LSTDState:
+        return state._replace(solved=state.theta)
+
+    @claim
+    def follows(self) -> tuple[Directions, Stepping]:
+        return TD(0.0), "by solving"

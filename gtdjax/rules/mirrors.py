@@ -4,98 +4,105 @@ The update moves a dual iterate θ*, projects it on the level set {ψ* ≤ level
 θ = ∇ψ*(θ*), as in (4.3)-(4.4).
 """
 
-import dataclasses
-from typing import Any, Self
+import abc
+from typing import ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
-from gtdjax.core.checks import number
-from gtdjax.core.parts import Number, Part
+from gtdjax.core.checks import between, number
+from gtdjax.core.parts import Number, Part, checked, claim
 from gtdjax.core.sweeps import Sweep, select
 from gtdjax.problems.instances import Instances
-from gtdjax.rules import hints, roots
-from gtdjax.rules.functions import Function
-from gtdjax.rules.lanes import dot, power, total
-from gtdjax.rules.projections import beyond_rounding
+from gtdjax.problems.problem import Problem
+from gtdjax.rules import roots
+from gtdjax.rules.constraints import beyond_rounding
+from gtdjax.rules.functions import Function, known_now
+from gtdjax.rules.primitives import power
+from gtdjax.rules.shapes import Flag, Index, Scalar, Vector
 
 __all__ = ["Custom", "Mirror", "QNorm"]
+
+
+def _read_level(name: str, value: object) -> Number | None:
+    level = number(name, value, -np.inf, np.inf, "(]")
+    return None if isinstance(level, float) and level == np.inf else level
 
 
 class Mirror(Part):
     """Base of mirror maps. A ``level`` of None leaves θ* unconstrained."""
 
-    level: Number = dataclasses.field(default=None, kw_only=True)
+    behaviour: ClassVar[tuple[str, ...]] = ("evaluate",)
 
-    def __post_init__(self) -> None:
-        level = None if self.level is None else number("level", self.level, -np.inf, np.inf, "(]")
-        self._set(level=None if isinstance(level, float) and level == np.inf else level)
+    level: Number | None = checked(_read_level, default=None, kw_only=True)
 
-    def evaluate(self, dual: Array) -> tuple[Array, Array]:
+    @abc.abstractmethod
+    def evaluate(self, dual: Vector) -> tuple[Scalar, Vector]:
         """ψ*(θ*) and θ = ∇ψ*(θ*)."""
-        raise TypeError(f"{type(self).__name__} must define evaluate(dual)")
 
-    def to_dual(self, theta: Array) -> Array:
+    @abc.abstractmethod
+    def to_dual(self, theta: Vector) -> Vector:
         """A θ* with ∇ψ*(θ*) = θ."""
-        raise TypeError(f"{type(self).__name__} must define to_dual(theta)")
 
-    def nearest(self, dual: Array, outside: Array) -> Array:
-        """The Euclidean projection on the level set, in the lanes that are ``outside`` it."""
-        raise TypeError(f"{type(self).__name__} must define nearest(dual, outside)")
+    @abc.abstractmethod
+    def nearest(self, dual: Vector, level: Number, outside: Flag) -> Vector:
+        """The Euclidean projection on the level set. Unless θ* is ``outside`` it, no search is made."""
 
-    def bind(self, instances: Instances) -> Self:
+    @property
+    def norm_exponent(self) -> Number | None:
+        """The q, if ψ* is known to be ½‖θ*‖_q²."""
+        return None
+
+    def bind(self, instances: Instances[Problem]) -> Self:
         return self
 
-    def constrain(self, dual: Array, count: Array) -> tuple[Array, Array, Array]:
+    def constrain(self, dual: Vector, count: Index) -> tuple[Vector, Vector, Index]:
         """The projected θ*, its θ, and ``count`` raised by one where the projection acts."""
         value, theta = self.evaluate(dual)
-        if self.level is None:
+        if (level := self.level) is None:
             return dual, theta, count
-        outside = value > self.level
+        outside = value > level
 
-        def project(point: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            dual, theta, count = point
-            dual = jnp.where(outside, self.nearest(dual, outside), dual)
-            theta = jnp.where(outside, self.evaluate(dual)[1], theta)
-            return dual, theta, count + beyond_rounding(value, self.level).astype(count.dtype)
+        def project(dual: Vector, _: Vector, count: Index) -> tuple[Vector, Vector, Index]:
+            nearest = self.nearest(dual, level, outside).astype(dual.dtype)
+            theta = self.evaluate(nearest)[1].astype(dual.dtype)
+            return nearest, theta, count + beyond_rounding(value, level).astype(count.dtype)
 
-        return hints.only_if(outside, project, (dual, theta, count))
+        return lax.cond(outside, project, lambda *unchanged: unchanged, dual, theta.astype(dual.dtype), count)
 
 
-def _norm_and_gradient(vector: Array, q: Any) -> tuple[Array, Array]:
+def _norm_and_gradient(vector: Vector, q: Number) -> tuple[Scalar, Vector]:
     """‖v‖_q and ∇½‖v‖_q². Dividing by the largest entry keeps the powers in range."""
-    largest = jnp.max(jnp.abs(vector), 0)
-    relative = jnp.abs(vector) * hints.once(1 / jnp.where(largest == 0, 1, largest))
-    weights = hints.once(power(relative, q - 1))
-    mass = hints.once(jnp.where(largest == 0, 1, dot(weights, relative)))
-    root = hints.once(power(mass, 1 / q))
-    return largest * root, jnp.copysign(weights, vector) * hints.once(largest * root * root / mass)
+    largest = jnp.max(jnp.abs(vector))
+    relative = jnp.abs(vector) * (1 / jnp.where(largest == 0, 1, largest))
+    weights = power(relative, q - 1)
+    mass = jnp.where(largest == 0, 1, weights @ relative)
+    root = power(mass, 1 / q)
+    return largest * root, jnp.copysign(weights, vector) * (largest * root * root / mass)
 
 
 class QNorm(Mirror):
     """ψ*(θ*) = ½‖θ*‖_q², for q > 1. At q = 2 the algorithm is the plain one, on a ball of radius √(2·level)."""
 
-    q: Number
+    q: Number = checked(between(1, np.inf, "()"))
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(q=number("q", self.q, 1, np.inf, "()"))
         if self.level is not None:
             number("level", self.level, 0, np.inf, "(]")
 
-    def evaluate(self, dual: Array) -> tuple[Array, Array]:
+    def evaluate(self, dual: Vector) -> tuple[Scalar, Vector]:
         size, theta = _norm_and_gradient(dual, self.q)
         return size * size / 2, theta
 
-    def to_dual(self, theta: Array) -> Array:
+    def to_dual(self, theta: Vector) -> Vector:
         return _norm_and_gradient(theta, self.q / (self.q - 1))[1]
 
-    def nearest(self, dual: Array, outside: Array) -> Array:
+    def nearest(self, dual: Vector, level: Number, outside: Flag) -> Vector:
         # In units of the radius, the projection y of a = |θ*| solves y + μ·y^(q−1) = a with ‖y‖_q = 1.
         # Logarithms keep both equations well scaled for any q, however far outside θ* lies.
-        radius = jnp.sqrt(2 * jnp.where(outside, self.level, 1))
+        radius = jnp.sqrt(2 * jnp.where(outside, level, 1))
         scaled = jnp.where(outside, jnp.abs(dual) / radius, 2)
         log_a = jnp.log(jnp.maximum(scaled, jnp.finfo(dual.dtype).tiny ** 0.5))
         log_mu, log_y = _solve_q_ball(*lax.stop_gradient((log_a, self.q)), ~outside)
@@ -105,33 +112,39 @@ class QNorm(Mirror):
         log_y = _refine(log_y, log_mu - jnp.clip(excess / jnp.minimum(slope, -1e-30), -1e-3, 1e-3), log_a, self.q)[0]
         return jnp.sign(dual) * radius * jnp.exp(log_y)
 
+    @claim
+    def norm_exponent(self) -> Number:
+        return self.q
 
-def _refine(log_y: Array, log_mu: Array, log_a: Array, q: Any) -> tuple[Array, Array]:
+
+def _refine(log_y: Vector, log_mu: Scalar, log_a: Vector, q: Number) -> tuple[Vector, Vector]:
     """A Newton step on log(y + μ·y^(q−1)) = log a, which is convex in log y; and d log y / d log μ."""
-    own, pull = hints.once((jnp.exp(log_y - log_a), jnp.exp(log_mu + (q - 1) * log_y - log_a)))
+    own = jnp.exp(log_y - log_a)
+    pull = jnp.exp(log_mu + (q - 1) * log_y - log_a)
     slope = own + (q - 1) * pull
     return log_y - jnp.log(own + pull) * (own + pull) / slope, -pull / slope
 
 
-def _excess(log_y: Array, log_mu: Array, log_a: Array, q: Any) -> tuple[Array, Array]:
+def _excess(log_y: Vector, log_mu: Scalar, log_a: Vector, q: Number) -> tuple[Scalar, Scalar]:
     """log ‖y‖_q and its derivative by log μ."""
-    largest = jnp.max(log_y, 0)
+    largest = jnp.max(log_y)
     weights = jnp.exp(q * (log_y - largest))
-    return largest + jnp.log(total(weights)) / q, dot(weights, _refine(log_y, log_mu, log_a, q)[1]) / total(weights)
+    mass = jnp.sum(weights)
+    return largest + jnp.log(mass) / q, weights @ _refine(log_y, log_mu, log_a, q)[1] / mass
 
 
-def _solve_q_ball(log_a: Array, q: Any, done: Array) -> tuple[Array, Array]:
-    def excess(log_mu: Array, _: Array) -> tuple[Array, Array, Array]:
-        def advance(log_y: Array) -> tuple[Array, Array]:
+def _solve_q_ball(log_a: Vector, q: Number, done: Flag) -> tuple[Scalar, Vector]:
+    def excess(log_mu: Scalar, _: Vector) -> tuple[Scalar, Scalar, Vector]:
+        def advance(log_y: Vector) -> tuple[Vector, Flag]:
             following = _refine(log_y, log_mu, log_a, q)[0]
-            return following, ~jnp.any(jnp.abs(following - log_y) > roots.tolerance(log_y) * (1 + jnp.abs(log_y)), 0)
+            return following, ~jnp.any(jnp.abs(following - log_y) > roots.tolerance(log_y) * (1 + jnp.abs(log_y)))
 
         log_y = roots.iterate(advance, jnp.minimum(log_a, (log_a - log_mu) / (q - 1)), done)
         return *_excess(log_y, log_mu, log_a, q), log_y
 
     # The guess moves along the normal at a, as far as a linear ψ* would need.
     size, normal = _norm_and_gradient(jnp.exp(log_a), q)
-    guess = jnp.log(jnp.maximum(size - 1, jnp.finfo(size.dtype).eps) / dot(normal / size, normal / size))
+    guess = jnp.log(jnp.maximum(size - 1, jnp.finfo(size.dtype).eps) / jnp.sum((normal / size) ** 2))
     return roots.falling_root(excess, guess, log_a, done)
 
 
@@ -141,71 +154,74 @@ class Custom(Mirror):
     >>> mirror = Custom(lambda dual: jnp.sum(jnp.cosh(dual)), level=100)
     """
 
-    psi: Any
+    psi: Function = checked(lambda _, psi: Function.of("mirror", psi))
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._set(psi=Function.of("mirror", self.psi))
+    def evaluate(self, dual: Vector) -> tuple[Scalar, Vector]:
+        return self.psi(dual), self.psi.gradient(dual)
 
-    def evaluate(self, dual: Array) -> tuple[Array, Array]:
-        return self.psi.in_lanes(dual.ndim - 1, dual), self.psi.gradient(dual)
+    def to_dual(self, theta: Vector) -> Vector:
+        return _invert(self.psi, theta)
 
-    def to_dual(self, theta: Array) -> Array:
-        return self.psi.mapped(_invert, theta.ndim - 1, theta)
+    def nearest(self, dual: Vector, level: Number, outside: Flag) -> Vector:
+        return _project(self.psi, level, dual, outside)
 
-    def nearest(self, dual: Array, outside: Array) -> Array:
-        return self.psi.mapped(_project, dual.ndim - 1, self.level, dual, outside)
-
-    def bind(self, instances: Instances) -> Self:
+    def bind(self, instances: Instances[Problem]) -> Self:
         origin = np.zeros(instances.first.n_features)
         bound = self._with(psi=self.psi.checked("mirror", (), origin))
-        for cell in Sweep.of(bound).cells() if self.level is not None else ():
-            mirror = select(bound, cell)
-            with jax.enable_x64():
-                # Most ψ* are least at the origin, which spares a search.
-                least = float(mirror.psi(origin))
-                least = least if least < mirror.level else float(mirror.psi(_invert(mirror.psi, jnp.asarray(origin))))
-            if not mirror.level > least:
-                raise ValueError(f"level must exceed the minimum of ψ*, which is {least:.6g}; got {mirror.level:.6g}")
+        for cell in Sweep.of(bound).cells():
+            select(bound, cell)._check_level(len(origin))
         return bound
 
+    def _check_level(self, size: int) -> None:
+        if (level := self.level) is None:
+            return
+        # Most ψ* are least at the origin, which spares a search.
+        room = known_now(lambda: level - self.psi(jnp.zeros(size)))
+        if room is not None and not room > 0:
+            room = known_now(lambda: level - self.psi(self.to_dual(jnp.zeros(size))))
+        if room is not None and not room > 0:
+            raise ValueError(f"level must exceed the minimum of ψ*, which is {level - room:.6g}; got {level:.6g}")
 
-def _invert(psi: Function, theta: Array) -> Array:
+
+def _invert(psi: Function, theta: Vector) -> Vector:
     frozen, target = lax.stop_gradient((psi, theta))
     dual = roots.minimize(lambda dual: frozen.gradient(dual) - target, target / (1 + jnp.max(jnp.abs(target))))
     return dual - roots.solve_jacobian(frozen.gradient, dual, psi.gradient(dual) - theta)
 
 
-def _project(psi: Function, level: Array, dual: Array, outside: Array) -> Array:
+def _project(psi: Function, level: Number, dual: Vector, outside: Flag) -> Vector:
     """Solve y + μ∇ψ*(y) = θ* with ψ*(y) = level."""
     level = jnp.where(outside, level, 0)
     frozen, bound, start = lax.stop_gradient((psi, level, dual))
 
-    def newton(mu: Array, point: Array, right: Array) -> Array:
+    def newton(mu: Scalar, point: Vector, right: Vector) -> Vector:
         return roots.solve_jacobian(lambda y: y + mu * frozen.gradient(y), point, right)
 
-    def excess(log_mu: Array, point: Array) -> tuple[Array, Array, Array]:
+    def excess(log_mu: Scalar, point: Vector) -> tuple[Scalar, Scalar, Vector]:
         mu = jnp.exp(log_mu)
         point = roots.minimize(lambda y: y + mu * frozen.gradient(y) - start, point)
-        normal, scale = frozen.gradient(point), 1 + jnp.abs(bound)
-        return (frozen(point) - bound) / scale, -mu * dot(normal, newton(mu, point, normal)) / scale, point
+        normal = frozen.gradient(point)
+        scale = 1 + jnp.abs(bound)
+        return (frozen(point) - bound) / scale, -mu * (normal @ newton(mu, point, normal)) / scale, point
 
     # Where ψ* overflows at θ*, the search starts from a point on the way to it.
     near = roots.iterate(lambda y: (y / 2, jnp.abs(frozen(y / 2)) < 1e6 * (1 + jnp.abs(bound))), 2 * start, ~outside)
     normal = frozen.gradient(near)
-    guess = jnp.log(jnp.maximum(jnp.abs(frozen(near) - bound) / dot(normal, normal), 1e-18))
+    guess = jnp.log(jnp.maximum(jnp.abs(frozen(near) - bound) / (normal @ normal), 1e-18))
     log_mu, point = roots.falling_root(excess, guess, near, ~outside)
     # This last Newton step on both equations also carries the derivative, which the loops cannot.
-    mu, point = jnp.where(outside, jnp.exp(log_mu), 0), jnp.where(outside, point, start)
+    mu = jnp.where(outside, jnp.exp(log_mu), 0)
+    point = jnp.where(outside, point, start)
     normal = frozen.gradient(point)
-    correction, along = newton(mu, point, dual - point - mu * psi.gradient(point)), newton(mu, point, normal)
-    stride = (psi(point) - level + dot(normal, correction)) / jnp.where(outside, dot(normal, along), 1)
+    correction = newton(mu, point, dual - point - mu * psi.gradient(point))
+    along = newton(mu, point, normal)
+    stride = (psi(point) - level + normal @ correction) / jnp.where(outside, normal @ along, 1)
     return point + correction - stride * along
 
 
-def read(mirror: Any) -> Mirror | None:
-    if mirror is None or isinstance(mirror, Mirror):
+def read(name: str, mirror: object) -> Mirror:
+    if isinstance(mirror, Mirror):
         return mirror
     if not callable(mirror):
-        raise ValueError(f"mirror must be gtdjax.mirrors.QNorm(q, level=…) or a function ψ*; got {mirror!r}")
-    return Custom(mirror)
+        raise ValueError(f"{name} must be gtdjax.mirrors.QNorm(q, level=…) or a function ψ*; got {mirror!r}")
+    return Custom(mirror)  # type: ignore[arg-type]

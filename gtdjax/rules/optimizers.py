@@ -1,54 +1,50 @@
 """optax optimisers in place of the plain step θ + α·direction."""
 
-from typing import Any
+from typing import Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import PyTree
 
+from gtdjax.core import jaxprs
 from gtdjax.rules.functions import Function
+from gtdjax.rules.shapes import Scalar, Vector
 
 
-def read(optimizer: Any) -> Function | None:
-    """``optimizer`` is a function from a learning rate to an optax optimiser, such as ``optax.adam``."""
+class Optimizer(Function):
+    """A function from a learning rate to an optax optimiser, such as ``optax.adam``."""
+
+    def init(self, rate: Scalar, vector: Vector) -> PyTree:
+        return self(rate).init(vector)
+
+    def step(self, rate: Scalar, vector: Vector, direction: Vector, state: PyTree) -> tuple[Vector, PyTree]:
+        """The vector after one step along ``direction``, which is minus the gradient, and the optimiser's state."""
+        change, following = self(rate).update(-direction, state, vector)
+        return jax.tree.map(lambda new, old: new.astype(old.dtype), (vector + change, following), (vector, state))
+
+    def at_rates(self, size: int, scheduled: bool) -> Self:
+        """The optimiser, checked to run at the rate that it is given."""
+
+        def first_step(optimizer: Optimizer, rates: tuple[Scalar, Scalar], vector: Vector, direction: Vector) -> Vector:
+            return optimizer.step(rates[1], vector, direction, optimizer.init(rates[0], vector))[0]
+
+        examples = ((np.float64(1), np.float64(1)), np.ones(size), np.ones(size))
+        traced = self.traced("optimizer", (size,), *examples, call=first_step)
+        first_rate, present_rate = jaxprs.inputs_read(traced, (self, *examples))[1]
+        if not (first_rate or present_rate):
+            raise ValueError("optimizer ignores the learning rate that it is given, so alpha and beta would do nothing")
+        if first_rate and scheduled:
+            raise ValueError(
+                "optimizer keeps its first learning rate in its state, so it would not follow a schedule; "
+                "use constant stepsizes, or an optimiser that does not, such as one without inject_hyperparams"
+            )
+        return self.known_by(traced)
+
+
+def read(name: str, optimizer: object) -> Function:
     if hasattr(optimizer, "update"):
         raise ValueError(
-            "optimizer must take the learning rate, which alpha and beta supply: pass optax.adam, not optax.adam(…); "
+            f"{name} must take the learning rate, which alpha and beta supply: pass optax.adam, not optax.adam(…); "
             "set its other arguments with functools.partial"
         )
-    return None if optimizer is None else Function.of("optimizer", optimizer)
-
-
-def checked(optimizer: Function, size: int) -> Function:
-    def first_step(optimizer: Function, rate: Array, vector: Array, direction: Array) -> Array:
-        return _step(optimizer, rate, vector, direction, optimizer(rate).init(vector))[0]
-
-    return optimizer.checked("optimizer", (size,), np.float64(1), np.ones(size), np.ones(size), call=first_step)
-
-
-def init(optimizer: Function, vector: Array) -> Any:
-    def one_run(optimizer: Function, vector: Array) -> Any:
-        return optimizer(1.0).init(vector)
-
-    shapes = jax.eval_shape(one_run, jax.tree.map(lambda _: 1.0, optimizer), vector[(..., *[0] * (vector.ndim - 1))])
-    return optimizer.mapped(one_run, vector.ndim - 1, vector, shared=_counters(shapes))
-
-
-def step(optimizer: Function, rate: Array, vector: Array, direction: Array, state: Any) -> tuple[Array, Any]:
-    """The vector after one step along ``direction``, which is minus the gradient, and the optimiser's state."""
-    arguments = (_step, vector.ndim - 1, rate, vector, direction, state)
-    try:
-        # A step count kept once for all lanes saves Adam two powers in each.
-        return optimizer.mapped(*arguments, shared=(False, _counters(state)))
-    except ValueError:
-        return optimizer.mapped(*arguments)
-
-
-def _counters(state: Any) -> Any:
-    return jax.tree.map(lambda leaf: bool(jnp.issubdtype(leaf.dtype, jnp.integer)), state)
-
-
-def _step(optimizer: Function, rate: Array, vector: Array, direction: Array, state: Any) -> tuple[Array, Any]:
-    change, following = optimizer(rate).update(-direction, state, vector)
-    return jax.tree.map(lambda new, old: new.astype(old.dtype), (vector + change, following), (vector, state))
+    return Optimizer.of(name, optimizer)

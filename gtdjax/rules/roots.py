@@ -1,46 +1,50 @@
-"""The iterations behind mirror maps' inverses and projections. Each lane stops on its own."""
+"""The iterations behind mirror maps' inverses and projections."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.scipy.sparse.linalg import cg
+
+from gtdjax.rules.shapes import Flag, Index, Scalar, Values, Vector
+
+T = TypeVar("T")
 
 MAX_ITERATIONS = 200
 
 
-def tolerance(array: Array) -> float:
+def tolerance(array: Values) -> float:
     """An error that one more Newton step brings down to rounding."""
     return float(jnp.finfo(array.dtype).eps) ** 0.6
 
 
-def iterate(advance: Callable[[Any], tuple[Any, Array]], value: Any, done: Array) -> Any:
-    """Repeat ``value, done = advance(value)`` in the lanes that are not done."""
+def iterate(advance: Callable[[T], tuple[T, Flag]], value: T, done: Flag) -> T:
+    """Repeat ``value, done = advance(value)`` until it is done."""
 
-    def body(loop: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
-        value, done, count = loop
-        following, finished = advance(value)
-        return jax.tree.map(lambda old, new: jnp.where(done, old, new), value, following), done | finished, count + 1
+    def body(loop: tuple[T, Flag, Index]) -> tuple[T, Flag, Index]:
+        value, _, count = loop
+        return *advance(value), count + 1
 
-    return lax.while_loop(
-        lambda loop: ~jnp.all(loop[1]) & (loop[2] < MAX_ITERATIONS), body, (value, done, jnp.int32(0))
-    )[0]
+    return lax.while_loop(lambda loop: ~loop[1] & (loop[2] < MAX_ITERATIONS), body, (value, done, jnp.int32(0)))[0]
 
 
 def falling_root(
-    function: Callable[[Array, Any], tuple[Array, Array, Any]], guess: Array, state: Any, done: Array
-) -> tuple[Array, Any]:
+    function: Callable[[Scalar, T], tuple[Scalar, Scalar, T]], guess: Scalar, state: T, done: Flag
+) -> tuple[Scalar, T]:
     """The root of a decreasing function, by Newton steps kept inside a bracket.
 
     ``function(point, state)`` gives the value, the slope and a new state, which serves as a warm start.
     """
 
-    def advance(search: tuple[Array, Array, Array, Array, Any]) -> tuple[Any, Array]:
+    def advance(
+        search: tuple[Scalar, Scalar, Scalar, Scalar, T],
+    ) -> tuple[tuple[Scalar, Scalar, Scalar, Scalar, T], Flag]:
         point, low, high, reach, state = search
         value, slope, state = function(point, state)
-        low, high = jnp.where(value > 0, point, low), jnp.where(value > 0, high, point)
+        low = jnp.where(value > 0, point, low)
+        high = jnp.where(value > 0, high, point)
         step = jnp.clip(jnp.where(slope < 0, -value / slope, jnp.sign(value) * reach), -reach, reach)
         following = jnp.where((point + step >= low) & (point + step <= high), point + step, (low + high) / 2)
         moving = (jnp.abs(following - point) > tolerance(point)) & (jnp.abs(value) > 16 * jnp.finfo(value.dtype).eps)
@@ -51,20 +55,20 @@ def falling_root(
     return point, state
 
 
-def solve_jacobian(gradient: Callable[[Array], Array], point: Array, right: Array) -> Array:
+def solve_jacobian(gradient: Callable[[Vector], Vector], point: Vector, right: Vector) -> Vector:
     """H⁻¹ right, for the Hessian H of a convex function with this gradient, or ``right`` where H is unusable."""
     solution = cg(jax.linearize(gradient, point)[1], right, tol=tolerance(point))[0]
     return jnp.where(jnp.all(jnp.isfinite(solution)), solution, right)
 
 
-def minimize(gradient: Callable[[Array], Array], point: Array) -> Array:
+def minimize(gradient: Callable[[Vector], Vector], point: Vector) -> Vector:
     """The minimiser of a convex function of one run's vector, by damped Newton steps on its gradient."""
 
-    def advance(point: Array) -> tuple[Array, Array]:
+    def advance(point: Vector) -> tuple[Vector, Flag]:
         slope = gradient(point)
         step = -solve_jacobian(gradient, point, slope)
 
-        def halve(length: Array) -> tuple[Array, Array]:
+        def halve(length: Scalar) -> tuple[Scalar, Flag]:
             accepted = jnp.sum(gradient(point + length * step) ** 2) <= (1 - length / 2) * jnp.sum(slope**2)
             return jnp.where(accepted, length, length / 2), accepted | (length < 1e-12)
 

@@ -2,27 +2,30 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import jax
 import numpy as np
 import xarray as xr
 
+from gtdjax.core.checks import storable
 from gtdjax.core.memory import require_memory
+from gtdjax.core.parts import parts_in
 from gtdjax.core.sweeps import Sweep
 from gtdjax.engine.job import Job, Operands
-from gtdjax.engine.worlds import World
+from gtdjax.engine.lanes import Lanes
+from gtdjax.engine.sources import Source, source_of
 from gtdjax.problems.control import ControlProblem
 from gtdjax.problems.instances import Instances
 from gtdjax.problems.problem import Problem
-from gtdjax.rules.algorithm import Algorithm
+from gtdjax.rules.learner import Learner
 from gtdjax.rules.stepsizes import Schedule
-from gtdjax.simulation.catalogue import Catalogue, EvaluationCatalogue
-from gtdjax.simulation.control import ControlCatalogue
+from gtdjax.simulation.catalogue import Catalogue
 from gtdjax.simulation.request import Request
 
-CATALOGUES: dict[type, type[Catalogue]] = {Problem: EvaluationCatalogue, ControlProblem: ControlCatalogue}
+AnyProblem: TypeAlias = Problem | ControlProblem | Callable[[int], Problem | ControlProblem] | Instances
+Algorithms: TypeAlias = Learner | Mapping[str, Learner]
 
 MAX_SETTINGS = 100_000_000
 FLOAT32_SMALLEST_STEP = 2.0**-15
@@ -36,19 +39,25 @@ class Experiment:
     request: Request
     instances: Instances
     sweep: Sweep
-    given: dict[str | None, Algorithm]
+    given: dict[str | None, Learner]
     catalogues: dict[str | None, Catalogue]
     jobs: dict[str | None, Job]
 
     @classmethod
     def plan(
-        cls, problem: Any, algorithm: Any, request: Request, in_memory: bool = True, world: World | None = None
+        cls,
+        problem: AnyProblem,
+        algorithm: Algorithms,
+        request: Request,
+        in_memory: bool = True,
+        source: Source | None = None,
     ) -> "Experiment":
         given = _named(algorithm)
         sweeps = {name: Sweep.of_settings(each) for name, each in given.items()}
-        sweep, kind = _joined(sweeps), next(iter(given.values())).problem_type
+        sweep = _joined(sweeps)
+        kind = next(iter(given.values())).problem_type
         instances = Instances.of(problem, request.seeds, kind)
-        catalogues = {name: CATALOGUES[kind](instances, each._bind(instances), request) for name, each in given.items()}
+        catalogues = {name: Catalogue(instances, each.bind(instances), request) for name, each in given.items()}
         if in_memory:
             # A lower bound, checked before the theory is worked out for what may be a huge grid.
             first = next(iter(catalogues.values()))
@@ -58,8 +67,8 @@ class Experiment:
             raise ValueError(f"the axes span {sweep.size:,} settings; the limit is {MAX_SETTINGS:,}")
         for catalogue in catalogues.values():
             _check_stepsizes(catalogue)
-        world = world or CATALOGUES[kind].world(instances)
-        jobs = {name: _job(catalogues[name], world, sweep.only(sweeps[name].dims)) for name in given}
+        source = source or source_of(instances)
+        jobs = {name: _job(catalogues[name], source, sweep.only(sweeps[name].dims)) for name in given}
         return cls(request, instances, sweep, given, catalogues, jobs)
 
     @property
@@ -76,12 +85,14 @@ def require_result_memory(settings: int, request: Request, bytes_per_run: int) -
     )
 
 
-def _named(algorithm: Any) -> dict[str | None, Algorithm]:
-    named = dict(algorithm) if isinstance(algorithm, Mapping) else {None: algorithm}
+def _named(algorithm: Algorithms) -> dict[str | None, Learner]:
+    named: dict = dict(algorithm) if isinstance(algorithm, Mapping) else {None: algorithm}
     if not named or (isinstance(algorithm, Mapping) and not all(isinstance(name, str) for name in named)):
         raise ValueError("a dict of algorithms needs at least one, and strings as names")
-    for each in named.values():
-        if not isinstance(each, Algorithm):
+    for name, each in named.items():
+        if name is not None and not name.isprintable():
+            raise ValueError(f"the algorithm name {name!r} holds a character that a stored result cannot")
+        if not isinstance(each, Learner):
             raise ValueError(f"algorithm must be like GTDb(alpha=…, beta=…), or a dict of such; got {repr(each)[:80]}")
     if len({each.problem_type for each in named.values()}) > 1:
         raise ValueError("algorithm mixes policy evaluation and control, which take different kinds of problem")
@@ -97,15 +108,21 @@ def _joined(sweeps: dict[str | None, Sweep]) -> Sweep:
     return Sweep(axes)
 
 
+def _stepsizes_in_lanes(algorithm: Learner, counts: np.ndarray) -> dict[str, jax.Array]:
+    """Operation by operation, so that a new schedule of a known form compiles nothing."""
+    return Lanes(counts.ndim).map(lambda one, count: one.stepsizes(count), algorithm, counts)
+
+
 def _check_stepsizes(catalogue: Catalogue) -> None:
-    algorithm, request = catalogue.algorithm, catalogue.request
-    parts = jax.tree.leaves(algorithm, lambda node: isinstance(node, Schedule))
-    if request.dtype == np.float64 and not any(isinstance(part, Schedule) for part in parts):
+    algorithm = catalogue.algorithm
+    request = catalogue.request
+    if request.dtype == np.float64 and not any(isinstance(part, Schedule) for part in parts_in(algorithm)):
         return
-    last, sweep = max(request.steps - 1, 0), Sweep.of(algorithm)
+    last = max(request.steps - 1, 0)
+    sweep = Sweep.of(algorithm)
     counts = np.concatenate([np.linspace(0, last, 32), np.geomspace(1, last + 1, 32) - 1]).round().astype(np.int64)
     with jax.enable_x64():
-        rates = sweep.as_lanes(algorithm, extra=1).stepsizes(counts.reshape(-1, *[1] * len(sweep.dims)))
+        rates = _stepsizes_in_lanes(sweep.as_lanes(algorithm, extra=1), counts.reshape(-1, *[1] * len(sweep.dims)))
     for name, rate in rates.items():
         values = np.asarray(rate)
         if not (good := np.isfinite(values) & (values >= 0)).all():
@@ -114,14 +131,14 @@ def _check_stepsizes(catalogue: Catalogue) -> None:
                 f"{name} must be finite and not negative, but is {values[index]} at step {counts[index[0]]}"
             )
         smallest = values[values > 0].min(initial=math.inf)
-        if request.dtype == np.float32 and smallest * catalogue.gain < FLOAT32_SMALLEST_STEP:
+        if request.dtype == np.float32 and smallest * catalogue.model.gain < FLOAT32_SMALLEST_STEP:
             raise ValueError(
                 f"{name} falls to {smallest:.3g}, where float32 rounds updates away and stalls short of the limit; "
-                f"use dtype='float64', or stepsizes of at least {FLOAT32_SMALLEST_STEP / catalogue.gain:.2g}"
+                f"use dtype='float64', or stepsizes of at least {FLOAT32_SMALLEST_STEP / catalogue.model.gain:.2g}"
             )
 
 
-def _job(catalogue: Catalogue, world: World, sweep: Sweep) -> Job:
+def _job(catalogue: Catalogue, source: Source, sweep: Sweep) -> Job:
     request = catalogue.request
     shared = catalogue.instances.seeds is None
     operands = Operands(
@@ -131,7 +148,17 @@ def _job(catalogue: Catalogue, world: World, sweep: Sweep) -> Job:
         xr.DataArray(request.seeds, dims="seed"),
         np.int32(0) if shared else xr.DataArray(np.arange(len(request.seeds), dtype=np.int32), dims="seed"),
     )
-    if clash := operands.records.keys() & {*operands.finals, "diverged", "diverged_at", "seed", "step", "algorithm"}:
-        raise ValueError(f"the record name {clash.pop()!r} clashes with a part of the result; choose another")
-    window = request.window or (0, 0)
-    return Job(world, operands, sweep, request.seeds, request.steps, request.at, window, catalogue.width, request.dtype)
+    for name in operands.records:
+        storable("the record name", name, operands.finals)
+    return Job(
+        source=source,
+        operands=operands,
+        sweep=sweep,
+        seeds=request.seeds,
+        steps=request.steps,
+        at=request.at,
+        window=request.window or (0, 0),
+        width=catalogue.width,
+        state_size=catalogue.state_size,
+        dtype=request.dtype,
+    )

@@ -1,6 +1,6 @@
 """Running an experiment into arrays in memory."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -12,10 +12,11 @@ from gtdjax.simulation import cluster, results, tasks
 from gtdjax.simulation.experiment import Experiment, require_result_memory
 
 
-def runners_for(experiment: Experiment, client: Any = None) -> dict[Any, Runner]:
-    runners, workers = {}, devices.workers()
+def runners_for(experiment: Experiment, client: cluster.Client | None = None) -> dict[str | None, Runner]:
+    runners = {}
+    workers = devices.workers()
     for name, job in experiment.jobs.items():
-        tiling = experiment.request.tile or (client and cluster.worker_tiling(client, job))
+        tiling = experiment.request.tile or (None if client is None else cluster.worker_tiling(client, job))
         runners[name] = Runner(job, devices.plan(job, workers, tiling))
     return runners
 
@@ -38,9 +39,13 @@ class _Into(NamedTuple):
             ] = values
 
 
-def run(experiment: Experiment, bar: Any, client: Any = None) -> xr.Dataset:
-    runners, sweep, workers = runners_for(experiment, client), experiment.sweep, devices.workers()
-    sizes, runs, first = results.variables(runners), results.run_sizes(experiment), next(iter(runners.values()))
+def run(experiment: Experiment, bar: threads.Bar, client: cluster.Client | None = None) -> xr.Dataset:
+    runners = runners_for(experiment, client)
+    sweep = experiment.sweep
+    workers = devices.workers()
+    sizes = results.variables(runners)
+    runs = results.run_sizes(experiment)
+    first = next(iter(runners.values()))
     frame = results.frame(experiment, sizes, workers[0].device_kind if client is None else "cluster")
     require_result_memory(len(runners) * sweep.size, experiment.request, first.bytes_per_run)
     arrays = first.allocate(len(runners), sweep.size, len(experiment.request.seeds))

@@ -1,31 +1,27 @@
 """Running an experiment into a folder, doing only what the folder lacks."""
 
 import dataclasses
+import os
 import shutil
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
 import numpy as np
 import xarray as xr
 
-from gtdjax.core import jaxprs
 from gtdjax.core.checks import whole
 from gtdjax.core.memory import format_bytes, require_memory
-from gtdjax.core.parts import Part
 from gtdjax.engine import devices, threads
 from gtdjax.engine.runner import Runner
-from gtdjax.engine.tile import row
 from gtdjax.engine.tiling import Tiling
-from gtdjax.simulation import cluster, in_memory, results, tasks
-from gtdjax.simulation.catalogue import Catalogue
-from gtdjax.simulation.experiment import Experiment
+from gtdjax.simulation import cluster, in_memory, recognition, results, spot_checks, tasks
+from gtdjax.simulation.experiment import Algorithms, AnyProblem, Experiment
 from gtdjax.simulation.request import Request
 from gtdjax.storage import files, loading
-from gtdjax.storage.fingerprints import fingerprint
 from gtdjax.storage.folder import Folder, PieceEntry, StoredPlan
 
 
-def read_shard(shard: Any) -> tuple[int, int]:
+def read_shard(shard: tuple[int, int] | None) -> tuple[int, int]:
     if shard is None:
         return 0, 1
     if np.shape(shard) != (2,):
@@ -36,13 +32,13 @@ def read_shard(shard: Any) -> tuple[int, int]:
 
 
 def run(
-    problem: Any,
-    algorithm: Any,
+    problem: AnyProblem,
+    algorithm: Algorithms,
     request: Request,
-    out: Any,
-    client: Any,
-    shard: Any,
-    bar: Any,
+    out: str | os.PathLike,
+    client: cluster.Client | None,
+    shard: tuple[int, int] | None,
+    bar: threads.Bar,
     lazy: bool | None = None,
 ) -> xr.Dataset | None:
     """The result, or None if other shards have yet to finish."""
@@ -65,7 +61,7 @@ def run(
 
 
 def _plans(
-    folder: Folder, problem: Any, algorithm: Any, request: Request, client: Any
+    folder: Folder, problem: AnyProblem, algorithm: Algorithms, request: Request, client: cluster.Client | None
 ) -> list[tuple[StoredPlan, Experiment]]:
     """The folder's plans, each checked against this study, and a new one if the request has other seeds."""
     if (manifest := folder.manifest()) and manifest["kind"] != "simulation":
@@ -82,8 +78,7 @@ def _plans(
     while True:
         plans = folder.plans()
         for plan in plans:
-            identity = _identity(experiment_for(plan.seeds))
-            if changed := [name for name, value in plan.details["identity"].items() if identity.get(name) != value]:
+            if changed := _differences(folder, plan, experiment_for):
                 raise folder.refuse(f"it differs in {' and '.join(changed)}")
         seeds = request.seeds[
             ~np.isin(request.seeds, np.concatenate([request.seeds[:0], *(plan.seeds for plan in plans)]))
@@ -95,38 +90,21 @@ def _plans(
     return [(plan, experiment_for(plan.seeds)) for plan in plans]
 
 
-def _identity(experiment: Experiment) -> dict[str, str]:
-    request, catalogues = experiment.request, experiment.catalogues
-    catalogue, job = next(iter(catalogues.values())), next(iter(experiment.jobs.values()))
-    parts = {
-        "problem": experiment.instances.problems,
-        "algorithm": [(name, each.algorithm, _own_code(each)) for name, each in catalogues.items()],
-        "axes": list(experiment.sweep.axes.items()),
-        "steps": request.steps,
-        "record": {name: function and job.operands.records[name] for name, function in catalogue.record.items()},
-        "at": request.at,
-        "window": request.window,
-        "statistics": [sorted(catalogue.statistics), request.epsilon, request.segment, request.thresholds],
-        "dtype": request.dtype.name,
-    }
-    return {name: fingerprint(part) for name, part in parts.items()}
+def _differences(folder: Folder, plan: StoredPlan, experiment_for: Callable[[np.ndarray], Experiment]) -> list[str]:
+    """The parts of the study in which the plan differs."""
+    experiment = experiment_for(plan.seeds)
+    settings = recognition.settings(experiment)
+    changed = [name for name, value in plan.details["identity"].items() if settings.get(name) != value]
+    if "code" in plan.details:
+        return changed or recognition.changed_code(plan.details["code"], experiment)
+    # In a plan without that key, the fingerprint of a part with users' code cannot be worked out again.
+    with_code = recognition.code_keys(experiment)
+    if certain := [name for name in changed if name not in with_code]:
+        return certain
+    return [] if not changed or spot_checks.reproduces(folder, plan, experiment_for) else changed
 
 
-def _own_code(catalogue: Catalogue) -> str | None:
-    """What one step computes, if a user's own class takes part in it."""
-    kinds: list[type] = []
-    jax.tree.leaves(catalogue.algorithm, lambda node: bool(isinstance(node, Part) and kinds.append(type(node))))  # type: ignore[func-returns-value]
-    if all(kind.__module__.startswith("gtdjax.") for kind in kinds):
-        return None
-
-    def first_step(world: Any, algorithm: Any, seed: Any, zero: Any) -> Any:
-        return world.step(algorithm, *world.start(algorithm, seed, zero), row(world.draw(algorithm, seed, zero), 0))
-
-    with jax.enable_x64():
-        return jaxprs.digest(jax.make_jaxpr(first_step)(*catalogue.example, np.int64(0), np.int32(0)))
-
-
-def _new_plan(folder: Folder, number: int, experiment: Experiment, client: Any) -> StoredPlan:
+def _new_plan(folder: Folder, number: int, experiment: Experiment, client: cluster.Client | None) -> StoredPlan:
     runners = in_memory.runners_for(experiment, client)
     sizes, first = results.variables(runners), next(iter(runners.values()))
     frame = results.frame(experiment, sizes, devices.workers()[0].device_kind if client is None else "cluster")
@@ -140,13 +118,15 @@ def _new_plan(folder: Folder, number: int, experiment: Experiment, client: Any) 
             blocks[-1][runner.settings(piece)] = block
         layout = {"seeds_per_piece": len(pieces[0].seeds), "tiling": dataclasses.asdict(runner.tiling)}
         algorithms.append({"name": name, "axes": runner.job.sweep.dims, **layout})
-    details = {
-        "identity": _identity(experiment),
+    details: dict[str, object] = {
+        "identity": recognition.settings(experiment),
         "run_dims": list(results.run_sizes(experiment)),
         "variables": sizes,
         "dtypes": {name: first.dtype(name).name for name in sizes},
         "algorithms": algorithms,
     }
+    if (code := recognition.code_of(experiment)) is not None:
+        details["code"] = code
     return StoredPlan(number, frame, details, blocks)
 
 

@@ -2,19 +2,40 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from gtdjax.core.checks import in_range, real_array, whole
+from gtdjax.core.checks import in_range, real_array, storable, whole
 from gtdjax.core.steps import read_at
 from gtdjax.engine.randomness import MAX_STEPS
 from gtdjax.engine.tiling import Tiling
 from gtdjax.problems.instances import read_seeds
+from gtdjax.rules.functions import UserFunction
 
 DEFAULT_RECORD = ("rmspbe", "rmsve")
 DEFAULT_STATISTICS = ("theta_mean", "max_distance")
 DEFAULT_THRESHOLDS = 2 ** np.arange(0, 14.5, 0.5)
+
+RESULT_NAMES = ("algorithm", "setting", "seed", "step", "diverged", "diverged_at")
+
+Seeds: TypeAlias = int | Iterable[int]
+Record: TypeAlias = str | UserFunction | Mapping[str, UserFunction | str]
+
+
+class Options(TypedDict, total=False):
+    """The keywords of ``simulate`` that shape a run."""
+
+    record: Record | Iterable[Record]
+    at: ArrayLike
+    window: tuple[int, int] | None
+    statistics: str | Iterable[str]
+    dtype: DTypeLike
+    epsilon: ArrayLike | None
+    segment: int | None
+    thresholds: ArrayLike | None
+    tile: tuple[int, int] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +47,7 @@ class Request:
 
     steps: int
     seeds: np.ndarray
-    record: dict[str, Any] | None
+    record: dict[str, UserFunction | None] | None
     at: np.ndarray
     window: tuple[int, int] | None
     statistics: tuple[str, ...] | None
@@ -40,17 +61,17 @@ class Request:
     def read(
         cls,
         *,
-        steps: Any,
-        seeds: Any,
-        record: Any = DEFAULT_RECORD,
-        at: Any = 100,
-        window: Any = None,
-        statistics: Any = DEFAULT_STATISTICS,
-        dtype: Any = "float64",
-        epsilon: Any = None,
-        segment: Any = None,
-        thresholds: Any = None,
-        tile: Any = None,
+        steps: int,
+        seeds: Seeds,
+        record: Record | Iterable[Record] = DEFAULT_RECORD,
+        at: ArrayLike = 100,
+        window: tuple[int, int] | None = None,
+        statistics: str | Iterable[str] = DEFAULT_STATISTICS,
+        dtype: DTypeLike = "float64",
+        epsilon: ArrayLike | None = None,
+        segment: int | None = None,
+        thresholds: ArrayLike | None = None,
+        tile: tuple[int, int] | Tiling | None = None,
     ) -> "Request":
         steps = whole("steps", steps, 0, MAX_STEPS)
         records = None if record is DEFAULT_RECORD else _read_record(record)
@@ -72,8 +93,13 @@ class Request:
             tile=_read_tile(tile),
         )
 
+    def required(self, option: str, statistic: str) -> Any:
+        if (value := getattr(self, option)) is None:
+            raise ValueError(f"the statistic {statistic!r} needs the argument {option}")
+        return value
 
-def _listed(name: str, value: Any) -> list[Any]:
+
+def _listed(name: str, value: object) -> list[Any]:
     if isinstance(value, str) or callable(value):
         return [value]
     if not isinstance(value, Iterable):
@@ -81,7 +107,7 @@ def _listed(name: str, value: Any) -> list[Any]:
     return list(value)
 
 
-def _read_record(record: Any) -> dict[str, Any]:
+def _read_record(record: object) -> dict[str, Any]:
     records: dict[str, Any] = {}
     for entry in [record] if isinstance(record, Mapping) else _listed("record", record):
         if isinstance(entry, str):
@@ -95,12 +121,13 @@ def _read_record(record: Any) -> dict[str, Any]:
                 f"record takes names, named functions, and dicts such as {{'name': function}}; got {entry!r}"
             )
         for name, function in named.items():
+            storable("the record name", name, RESULT_NAMES)
             if records.setdefault(name, function) is not function:
                 raise ValueError(f"record names {name!r} twice")
     return records
 
 
-def _read_window(window: Any, steps: int) -> tuple[int, int]:
+def _read_window(window: tuple[int, int], steps: int) -> tuple[int, int]:
     if np.shape(window) != (2,):
         raise ValueError(f"window must be (start, stop); got {window!r}")
     start, stop = (whole("each end of window", end) for end in window)
@@ -112,7 +139,7 @@ def _read_window(window: Any, steps: int) -> tuple[int, int]:
     return start, stop
 
 
-def _read_dtype(dtype: Any) -> np.dtype:
+def _read_dtype(dtype: object) -> np.dtype:
     for known in map(np.dtype, ("float64", "float32")):
         try:
             if known == dtype:
@@ -122,7 +149,7 @@ def _read_dtype(dtype: Any) -> np.dtype:
     raise ValueError(f"dtype must be 'float64' or 'float32'; got {dtype!r}")
 
 
-def read_levels(name: str, levels: Any) -> np.ndarray:
+def read_levels(name: str, levels: object) -> np.ndarray:
     values = np.atleast_1d(real_array(name, levels))
     if values.ndim != 1 or not values.size:
         raise ValueError(f"{name} must be a number or a list of numbers")
@@ -130,7 +157,7 @@ def read_levels(name: str, levels: Any) -> np.ndarray:
     return values
 
 
-def _read_tile(tile: Any) -> Tiling | None:
+def _read_tile(tile: tuple[int, int] | Tiling | None) -> Tiling | None:
     if tile is None or isinstance(tile, Tiling):
         return tile
     if np.shape(tile) != (2,):

@@ -3,15 +3,17 @@
 import functools
 import importlib.metadata
 import json
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 import gtdjax
+from gtdjax.core.checks import storable
 from gtdjax.core.datasets import Sizes
+from gtdjax.core.sweeps import RESERVED_NAMES
 from gtdjax.engine.runner import Runner
 from gtdjax.simulation.experiment import Experiment
+from gtdjax.simulation.request import RESULT_NAMES
 
 
 @functools.cache
@@ -20,14 +22,15 @@ def versions() -> dict[str, str]:
     return {"gtdjax_version": gtdjax.__version__, **libraries}
 
 
-def variables(runners: dict[Any, Runner]) -> Sizes:
+def variables(runners: dict[str | None, Runner]) -> Sizes:
     """For each result of one run, the size of each of its dimensions."""
     first, *others = runners.values()
     if any(other.shapes() != first.shapes() for other in others):
         raise ValueError(
             "the algorithms' θ or critics differ in length, so they cannot share a result; simulate them apart"
         )
-    operands, sizes = first.job.operands, {}
+    operands = first.job.operands
+    sizes = {}
     for name, shape in first.shapes().items():
         probe = operands.records.get(name) or operands.finals.get(name)
         dims = (*(["step"] if name in operands.records else []), *(probe.dims if probe else ()))
@@ -46,19 +49,26 @@ def run_sizes(experiment: Experiment) -> dict[str, int]:
 
 def frame(experiment: Experiment, sizes: Sizes, device: str) -> xr.Dataset:
     """The result without its runs."""
-    request, dims = experiment.request, {dim for own in sizes.values() for dim in own}
+    request = experiment.request
+    dims = {dim for own in sizes.values() for dim in own}
     if clash := experiment.sweep.axes.keys() & {*dims, *sizes, "diverged"}:
         raise ValueError(f"the axis name {clash.pop()!r} clashes with a part of the result; choose another")
-    coords: dict[str, Any] = {} if None in experiment.given else {"algorithm": list(experiment.given)}
+    references = _across_algorithms(
+        {name: each.model.reference_values() for name, each in experiment.catalogues.items()}
+    )
+    for name in sizes:
+        storable("the record name", name, (*dims, *references))
+    coords: dict[str, object] = {} if None in experiment.given else {"algorithm": list(experiment.given)}
     coords |= experiment.sweep.axes | {"seed": request.seeds}
     levels = {"step": request.at, "epsilon": request.epsilon, "threshold": request.thresholds}
     coords |= {dim: labels for dim, labels in levels.items() if dim in dims}
     for name, value in _hyperparameters(experiment).items():
         repeats_axis = name in experiment.sweep.axes and _same(value, xr.Variable(name, coords[name]))
         if not repeats_axis:
-            coords[f"{name}_resolved" if name in coords or name in sizes else name] = value
-    references = {name: catalogue.reference_values() for name, catalogue in experiment.catalogues.items()}
-    return xr.Dataset(_across_algorithms(references), coords, _attributes(experiment, device))
+            coords[f"{name}_resolved" if name in (*coords, *sizes, *dims, *RESERVED_NAMES, *RESULT_NAMES) else name] = (
+                value
+            )
+    return xr.Dataset(references, coords, _attributes(experiment, device))
 
 
 def _same(value: xr.Variable, labels: xr.Variable) -> bool:
@@ -75,7 +85,7 @@ def _hyperparameters(experiment: Experiment) -> dict[str, xr.Variable]:
     return _across_algorithms(swept)
 
 
-def _across_algorithms(values: dict[Any, dict[str, xr.DataArray]]) -> dict[str, xr.Variable]:
+def _across_algorithms(values: dict[str | None, dict[str, xr.DataArray]]) -> dict[str, xr.Variable]:
     """Each value, with an ``algorithm`` dimension if the algorithms differ in it. NaN marks one that lacks it."""
     joined = {}
     for key in dict.fromkeys(key for own in values.values() for key in own):
@@ -86,12 +96,24 @@ def _across_algorithms(values: dict[Any, dict[str, xr.DataArray]]) -> dict[str, 
     return joined
 
 
-def _attributes(experiment: Experiment, device: str) -> dict[str, Any]:
-    request, instances = experiment.request, experiment.instances
+def _objectives(experiment: Experiment) -> str | None:
+    """A line for each algorithm, that says what its errors are measured from."""
+    lines = [
+        f"{type(each.algorithm).__name__ if name is None else name}: {'. '.join(objectives)}"
+        for name, each in experiment.catalogues.items()
+        if (objectives := each.model.objectives())
+    ]
+    return "\n".join(lines) or None
+
+
+def _attributes(experiment: Experiment, device: str) -> dict[str, object]:
+    request = experiment.request
+    instances = experiment.instances
     algorithms = (repr(each) if name is None else f"{name}: {each!r}" for name, each in experiment.given.items())
-    settings = {
+    settings: dict[str, object] = {
         "problem": repr(instances.first) + ("" if instances.seeds is None else ", and another for each seed"),
         "algorithm": "; ".join(algorithms),
+        "objective": _objectives(experiment),
         "steps": request.steps,
         "seeds": len(request.seeds),
         "dtype": request.dtype.name,

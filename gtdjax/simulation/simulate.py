@@ -1,35 +1,38 @@
 """The entry points that run algorithms."""
 
+import os
+from collections.abc import Iterable
 from typing import Any
 
 import xarray as xr
+from numpy.typing import ArrayLike, DTypeLike
 
 from gtdjax.engine import threads
 from gtdjax.engine.trajectories import given_walk
 from gtdjax.problems.problem import Problem
 from gtdjax.simulation import cluster, in_memory, on_disk
-from gtdjax.simulation.experiment import Experiment
-from gtdjax.simulation.request import DEFAULT_RECORD, DEFAULT_STATISTICS, Request
+from gtdjax.simulation.experiment import Algorithms, AnyProblem, Experiment
+from gtdjax.simulation.request import DEFAULT_RECORD, DEFAULT_STATISTICS, Record, Request, Seeds
 
 
 def simulate(
-    problem: Any,
-    algorithm: Any,
+    problem: AnyProblem,
+    algorithm: Algorithms,
     *,
     steps: int,
-    seeds: Any,
-    record: Any = DEFAULT_RECORD,
-    at: Any = 100,
+    seeds: Seeds,
+    record: Record | Iterable[Record] = DEFAULT_RECORD,
+    at: ArrayLike = 100,
     window: tuple[int, int] | None = None,
-    statistics: Any = DEFAULT_STATISTICS,
-    dtype: Any = "float64",
-    out: Any = None,
-    client: Any = None,
+    statistics: str | Iterable[str] = DEFAULT_STATISTICS,
+    dtype: DTypeLike = "float64",
+    out: str | os.PathLike | None = None,
+    client: cluster.Client | None = None,
     progress: bool | None = None,
     shard: tuple[int, int] | None = None,
-    epsilon: Any = None,
+    epsilon: ArrayLike | None = None,
     segment: int | None = None,
-    thresholds: Any = None,
+    thresholds: ArrayLike | None = None,
     tile: tuple[int, int] | None = None,
 ) -> Any:
     """Run an algorithm for every seed and every setting of its axes.
@@ -77,7 +80,13 @@ def simulate(
 
 
 def run(
-    problem: Any, algorithm: Any, request: Request, bar: Any, out: Any, client: Any, shard: Any
+    problem: AnyProblem,
+    algorithm: Algorithms,
+    request: Request,
+    bar: threads.Bar,
+    out: str | os.PathLike | None,
+    client: cluster.Client | None,
+    shard: tuple[int, int] | None,
 ) -> xr.Dataset | None:
     if client is not None:
         cluster.check_client(client)
@@ -90,13 +99,13 @@ def run(
 
 def replay(
     problem: Problem,
-    algorithm: Any,
-    states: Any,
-    actions: Any = None,
-    rewards: Any = None,
-    discounts: Any = None,
+    algorithm: Algorithms,
+    states: ArrayLike,
+    actions: ArrayLike | None = None,
+    rewards: ArrayLike | None = None,
+    discounts: ArrayLike | None = None,
     *,
-    record: Any = ("theta", "x"),
+    record: Record | Iterable[Record] = ("theta", "x"),
 ) -> xr.Dataset:
     """``theta`` and ``x`` at every step of a given trajectory.
 
@@ -111,6 +120,6 @@ def replay(
         raise ValueError("replay needs one Problem; if you have a function of the seed, call it")
     walk, steps = given_walk(problem, states, actions, rewards, discounts)
     request = Request.read(steps=steps, seeds=1, record=record, at=max(steps, 1))
-    experiment = Experiment.plan(problem, algorithm, request, world=walk)
+    experiment = Experiment.plan(problem, algorithm, request, source=walk)
     with threads.progress_bar(None) as bar:
         return in_memory.run(experiment, bar).isel(seed=0, drop=True)

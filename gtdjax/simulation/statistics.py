@@ -1,18 +1,19 @@
 """Probes that accumulate over iterates inside the scan, in constant memory and always in float64."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
 
 from gtdjax.core.parts import static
 from gtdjax.engine.probes import Probe, Span
-from gtdjax.rules import hints
+from gtdjax.rules.primitives import once
 from gtdjax.simulation.measures import Distance, Length, Measure
 
 
-def _zero(state: Any, *shape: int) -> Array:
-    return jnp.zeros(shape + (1,) * state.count.ndim, jnp.float64)
+def _zero(*shape: int) -> Array:
+    return jnp.zeros(shape, jnp.float64)
 
 
 class Mean(Probe):
@@ -25,13 +26,13 @@ class Mean(Probe):
     def dims(self) -> tuple[str, ...]:  # type: ignore[override]
         return self.measure.dims
 
-    def start(self, state: Any) -> Array:
+    def start(self, state: PyTree) -> Array:
         return jnp.zeros_like(self.measure(state), jnp.float64)
 
-    def fold(self, total: Array, state: Any, count: Array) -> Array:
-        return total + (self.measure(state) - total) * hints.once(1 / count.astype(jnp.float64))
+    def fold(self, total: Array, state: PyTree, count: Array) -> Array:
+        return total + (self.measure(state) - total) * (1 / count.astype(jnp.float64))
 
-    def read(self, state: Any, total: Array, count: Array) -> Array:
+    def read(self, state: PyTree, total: Array, count: Array) -> Array:
         return total
 
 
@@ -40,7 +41,7 @@ class Average(Mean):
 
     span = "onward"
 
-    def read(self, state: Any, total: Array, count: Array) -> Array:
+    def read(self, state: PyTree, total: Array, count: Array) -> Array:
         return jnp.where(count > 0, total, self.measure(state))
 
 
@@ -50,7 +51,7 @@ class AverageDistance(Average):
     dims = ()
     distance: Distance
 
-    def read(self, state: Any, total: Array, count: Array) -> Array:
+    def read(self, state: PyTree, total: Array, count: Array) -> Array:
         return jnp.sqrt(self.distance.squared_from(super().read(state, total, count)))
 
 
@@ -60,15 +61,16 @@ class Covariance(Probe):
     span = "window"
     dims = ("feature", "feature2")
 
-    def start(self, state: Any) -> tuple[Array, Array]:
-        return _zero(state, len(state.theta)), _zero(state, len(state.theta), len(state.theta))
+    def start(self, state: PyTree) -> tuple[Array, Array]:
+        return _zero(len(state.theta)), _zero(len(state.theta), len(state.theta))
 
-    def fold(self, total: tuple[Array, Array], state: Any, count: Array) -> tuple[Array, Array]:
+    def fold(self, total: tuple[Array, Array], state: PyTree, count: Array) -> tuple[Array, Array]:
         mean, scatter = total
-        gap, weight = hints.once((state.theta - mean, 1 / count.astype(jnp.float64)))
+        gap = once(state.theta - mean)
+        weight = 1 / count.astype(jnp.float64)
         return mean + gap * weight, scatter + gap[:, None] * gap[None] * (1 - weight)
 
-    def read(self, state: Any, total: tuple[Array, Array], count: Array) -> Array:
+    def read(self, state: PyTree, total: tuple[Array, Array], count: Array) -> Array:
         return total[1] / count
 
 
@@ -78,15 +80,15 @@ class Largest(Probe):
     span = "window"
     length: Length
 
-    def start(self, state: Any) -> Array:
-        return _zero(state)
+    def start(self, state: PyTree) -> Array:
+        return _zero()
 
-    def fold(self, total: Array, state: Any, count: Array) -> Array:
+    def fold(self, total: Array, state: PyTree, count: Array) -> Array:
         squared = self.length.squared(state)
         # Written so that NaN wins.
         return jnp.where(squared <= total, total, squared)
 
-    def read(self, state: Any, total: Array, count: Array) -> Array:
+    def read(self, state: PyTree, total: Array, count: Array) -> Array:
         return jnp.sqrt(total)
 
 
@@ -96,18 +98,18 @@ class TimeWithin(Probe):
     span = "window"
     dims = ("epsilon",)
     length: Length
-    levels: Any
+    levels: Array
 
-    def counts(self, state: Any) -> Array:
-        return hints.once(self.length.squared(state)) < self.levels**2
+    def counts(self, state: PyTree) -> Array:
+        return self.length.squared(state) < self.levels**2
 
-    def start(self, state: Any) -> Any:
-        return _zero(state, len(self.levels))
+    def start(self, state: PyTree) -> PyTree:
+        return _zero(len(self.levels))
 
-    def fold(self, total: Any, state: Any, count: Array) -> Any:
+    def fold(self, total: PyTree, state: PyTree, count: Array) -> PyTree:
         return total + self.counts(state).astype(jnp.float64)
 
-    def read(self, state: Any, total: Any, count: Array) -> Array:
+    def read(self, state: PyTree, total: PyTree, count: Array) -> Array:
         return total / count
 
 
@@ -116,23 +118,23 @@ class Tail(TimeWithin):
 
     dims = ("threshold",)
 
-    def counts(self, state: Any) -> Array:
-        return ~(hints.once(self.length.squared(state)) <= self.levels**2)
+    def counts(self, state: PyTree) -> Array:
+        return ~(self.length.squared(state) <= self.levels**2)
 
 
 class SegmentsWithin(TimeWithin):
     """For each ε, the share of the window's segments of m consecutive iterates that stay within ε (Theorem 3.3)."""
 
-    segment: Any
+    segment: Array
 
-    def start(self, state: Any) -> Any:
+    def start(self, state: PyTree) -> PyTree:
         return super().start(state), super().start(state)
 
-    def fold(self, total: Any, state: Any, count: Array) -> Any:
-        streak = hints.once(jnp.where(self.counts(state), total[0] + 1, 0))
+    def fold(self, total: PyTree, state: PyTree, count: Array) -> PyTree:
+        streak = once(jnp.where(self.counts(state), total[0] + 1, 0))
         return streak, total[1] + (streak >= self.segment).astype(jnp.float64)
 
-    def read(self, state: Any, total: Any, count: Array) -> Array:
+    def read(self, state: PyTree, total: PyTree, count: Array) -> Array:
         return total[1] / (count - self.segment + 1)
 
 
@@ -142,12 +144,12 @@ class Rate(Probe):
     span = "window"
     counter: str = static()
 
-    def start(self, state: Any) -> tuple[Array, Array]:
-        return _zero(state), _zero(state)
+    def start(self, state: PyTree) -> tuple[Array, Array]:
+        return _zero(), _zero()
 
-    def fold(self, total: tuple[Array, Array], state: Any, count: Array) -> tuple[Array, Array]:
+    def fold(self, total: tuple[Array, Array], state: PyTree, count: Array) -> tuple[Array, Array]:
         now = getattr(state, self.counter).astype(jnp.float64)
         return jnp.where(count == 1, now, total[0]), now
 
-    def read(self, state: Any, total: tuple[Array, Array], count: Array) -> Array:
+    def read(self, state: PyTree, total: tuple[Array, Array], count: Array) -> Array:
         return (total[1] - total[0]) / jnp.maximum(count - 1, 1)

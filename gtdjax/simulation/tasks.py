@@ -39,7 +39,7 @@ class Progress:
     def fresh(cls, runner: Runner, piece: Piece) -> "Progress":
         return cls(runner.allocate(len(runner.settings(piece)), len(piece.seeds)), Cursor())
 
-    def advance(self, runner: Runner, piece: Piece, device: Any) -> Generator[int]:
+    def advance(self, runner: Runner, piece: Piece, device: jax.Device) -> Generator[int]:
         rows, settings = np.zeros(runner.job.sweep.size, int), runner.settings(piece)
         rows[settings] = np.arange(len(settings))
         for updates in runner.run(piece, Target(self.arrays, rows, piece.seeds.start), self.cursor, device):
@@ -73,8 +73,9 @@ class Progress:
 
 
 def _layout(runner: Runner) -> str:
+    names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(runner.program.run)]
     shapes = [(leaf.shape, str(leaf.dtype)) for leaf in jax.tree.leaves(runner.program.arguments[3])]
-    return repr((gtdjax.__version__, runner.tiling, runner.tiles_per_call, shapes))
+    return repr((gtdjax.__version__, names, runner.tiling, runner.tiles_per_call, shapes))
 
 
 class Sink(Protocol):
@@ -97,7 +98,7 @@ class Task(NamedTuple):
         return len(self.runner.settings(self.piece)) * len(self.piece.seeds) * self.runner.job.steps
 
 
-def run_here(task: Task, device: Any) -> Generator[int]:
+def run_here(task: Task, device: jax.Device) -> Generator[int]:
     """Run a task, with a checkpoint every few seconds and another if it is stopped."""
     progress, due = Progress.from_bytes(task.sink.checkpoint(), task.runner, task.piece), CHECKPOINT_SECONDS
     yield progress.updates

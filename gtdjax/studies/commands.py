@@ -17,16 +17,18 @@ from gtdjax.analysis import compare, limits
 from gtdjax.core.memory import format_bytes
 from gtdjax.core.sweeps import Sweep, select
 from gtdjax.engine import devices, threads
+from gtdjax.engine.runner import Runner
 from gtdjax.problems.instances import read_seeds
-from gtdjax.rules.algorithm import Evaluator
 from gtdjax.simulation import in_memory, on_disk, results, tasks
 from gtdjax.simulation.experiment import Experiment
+from gtdjax.simulation.explanation import Explanation
 from gtdjax.simulation.request import Request
 from gtdjax.storage import files, loading
 from gtdjax.storage.folder import Folder
 from gtdjax.studies import reports, study_file
 from gtdjax.studies.study_file import Study
-from gtdjax.theory.linearisation import constant_stepsizes
+from gtdjax.theory.gaps import NotCovered
+from gtdjax.theory.subject import Subject
 
 TRIAL_SECONDS = 0.3
 
@@ -67,12 +69,13 @@ def run(
 
 def _experiments(study: Study, first_seeds: int | None = None) -> list[Experiment]:
     """Planning a study finds the mistakes that reading its file cannot."""
-    options = study.options | {"seeds": read_seeds(study.options["seeds"])[:first_seeds]}
+    options = study.options.copy()
+    options["seeds"] = read_seeds(options["seeds"])[:first_seeds]
     if not study.is_limit_study:
         return [Experiment.plan(study.problem, study.algorithm, Request.read(**options), False)]
     options.pop("confidence", None)
     plan = limits.Plan.of(study.problem, study.algorithm, **options)
-    return [Experiment.plan(plan.instances, each, request, False) for each, request in plan.simulations]
+    return [Experiment.plan(plan.subject.instances, each, request, False) for each, request in plan.simulations]
 
 
 @contextlib.contextmanager
@@ -92,76 +95,79 @@ def _theory(study: Study, out: Path) -> Iterator[tuple[str, xr.Dataset]]:
     """What the figures draw beside the simulation, where the theory has it."""
     if study.is_limit_study:
         for predict in (gj.theory.stationary_moments, gj.theory.gaussian_moments):
-            with contextlib.suppress(ValueError, ArithmeticError):
+            with contextlib.suppress(NotCovered):
                 yield "moments", predict(study.problem, study.algorithm)
                 break
-        with contextlib.suppress(ValueError, ArithmeticError):
+        with contextlib.suppress(NotCovered):
             yield from _stability(study.problem, study.algorithm)
     elif study.report.mean_path and not callable(study.problem):
         stored = compare.by_algorithm(loading.load(out, lazy=True))
         for index, (algorithm, own) in enumerate(zip(study.algorithms.values(), stored.values(), strict=True)):
             metric = study.report.metric or ("rmsve" if "rmsve" in own else "average_reward")
-            with contextlib.suppress(ValueError):
+            if metric not in own:
+                continue
+            with contextlib.suppress(NotCovered):
                 best = select(algorithm, compare.best_cell(compare.scores(own, metric, study.report.score), metric))
                 yield str(index), gj.theory.mean_path(study.problem, best, steps=own.attrs["steps"], at=own.step.values)
 
 
 def _stability(problem: Any, algorithm: Any) -> Iterator[tuple[str, xr.Dataset]]:
     """The spectral radius over the study's (α, β) plane, on a fine grid if the problem is small."""
-    rates = constant_stepsizes(algorithm, "the stability region")
-    if rates[1] is None or Sweep.of(algorithm.limit_settings()).dims or len(Sweep.of(rates).dims) != 2:
+    subject = Subject.of(problem, algorithm)
+    rates = subject.constant_stepsizes("the stability region")
+    if rates[1] is None or subject.sweep_of(subject.aim).dims or len(Sweep.of(rates).dims) != 2:
         return
     count = 60 if problem.n_states * problem.n_features**2 <= 20 else 12
     alpha, beta = (
-        gj.axis(name, np.geomspace(np.min(rate).item() / 1.5, np.max(rate).item() * 1.5, count))
+        gj.axis(name, np.geomspace(np.asarray(rate).min() / 1.5, np.asarray(rate).max() * 1.5, count))
         for name, rate in zip(("alpha", "beta"), rates, strict=True)
     )
     if problem.n_states * problem.n_features**2 <= 2000:
-        yield (
-            "stability",
-            gj.theory.stationary_moments(
-                problem, algorithm.limit_settings()._with(alpha=alpha, beta=beta, x_radius=algorithm.x_radius)
-            )[["spectral_radius"]],
-        )
+        plane = algorithm._with(alpha=alpha, beta=beta, eta=None, theta0=None, x0=None)
+        yield "stability", gj.theory.stationary_moments(problem, plane)[["spectral_radius"]]
 
 
 def check(path: Path, overrides: dict[str, int]) -> str:
     study = study_file.read(path, overrides)
     with study_file.located(path):
         experiments = _experiments(study)
-    seconds, size, runs = 0.0, 0, 0
+    seconds = 0.0
+    size = 0
+    runs = 0
+    explanations: dict[str | None, Explanation] = {}
     for experiment in experiments:
         runners = in_memory.runners_for(experiment)
         results.frame(experiment, results.variables(runners), "")
-        for runner in runners.values():
-            count = runner.job.sweep.size * len(runner.job.seeds)
-            seconds, size, runs = (
-                seconds + _estimated_seconds(runner),
-                size + count * runner.bytes_per_run,
-                runs + count,
-            )
+        for name, runner in runners.items():
+            started = time.perf_counter()
+            explanation = Explanation.of(runner, devices.workers()[0])
+            explanations.setdefault(name, dataclasses.replace(explanation, algorithm=name or explanation.algorithm))
+            seconds += time.perf_counter() - started + _estimated_seconds(runner)
+            size += explanation.result_bytes
+            runs += runner.job.sweep.size * len(runner.job.seeds)
     first = experiments[0].instances.first
-    theorems = [repr(gj.theory.check(first, each)) for each in study.algorithms.values() if isinstance(each, Evaluator)]
+    evaluators = study.algorithms.values() if isinstance(first, gj.Problem) else ()
+    theorems = [repr(gj.theory.check(first, each)) for each in evaluators]
     estimate = (
         f"{runs:,} runs and {sum(each.updates for each in experiments):.3g} updates: about "
         f"{datetime.timedelta(seconds=max(1, round(seconds)))} (h:mm:ss) on this machine, "
         f"and {format_bytes(size)} on disk."
     )
-    return "\n\n".join([f"{path} is valid: {study.title}", *theorems, estimate])
+    return "\n\n".join([f"{path} is valid: {study.title}", *theorems, *map(repr, explanations.values()), estimate])
 
 
-def _estimated_seconds(runner: Any) -> float:
-    """Compilation, and a moment of the first piece scaled up to the job."""
-    workers, piece, started = devices.workers(), tasks.cut(runner)[0], time.perf_counter()
+def _estimated_seconds(runner: Runner) -> float:
+    """A moment of the first piece, scaled up to the job."""
+    workers = devices.workers()
+    piece = tasks.cut(runner)[0]
     runner.prepare(workers[0])
-    progress, compiled = tasks.Progress.fresh(runner, piece), time.perf_counter()
+    progress = tasks.Progress.fresh(runner, piece)
+    started = time.perf_counter()
     for _ in progress.advance(runner, piece, workers[0]):
-        if time.perf_counter() - compiled > TRIAL_SECONDS:
+        if time.perf_counter() - started > TRIAL_SECONDS:
             break
-    threads = min(len(workers), runner.tiling.count(runner.job))
-    return (
-        compiled - started + (time.perf_counter() - compiled) * runner.job.updates / max(progress.updates, 1) / threads
-    )
+    busy = min(len(workers), runner.tiling.count(runner.job))
+    return (time.perf_counter() - started) * runner.job.updates / max(progress.updates, 1) / busy
 
 
 def status(out: Path) -> str:

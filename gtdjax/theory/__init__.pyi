@@ -1,6 +1,7 @@
 from .control import average_reward as average_reward
 from .control import best_average_reward as best_average_reward
 from .control import cycle_drift as cycle_drift
+from .gaps import NotCovered as NotCovered
 from .gaussian import gaussian_moments as gaussian_moments
 from .moments import stationary_moments as stationary_moments
 from .paths import mean_path as mean_path

@@ -2,17 +2,24 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.optimize
+from jaxtyping import PyTree
 
+from gtdjax.core.parts import Number, Part
 from gtdjax.problems.problem import Problem
-from gtdjax.rules import clips, mirrors, regularizers, stepsizes
+from gtdjax.rules import clips, stepsizes
+from gtdjax.rules.iterates import Iterate, Iterates
+from gtdjax.rules.traces import Traces
 from gtdjax.theory import penalties, tails
 from gtdjax.theory.basis import basis
+from gtdjax.theory.dynamics import Dynamics
 from gtdjax.theory.fields import Field, field
-from gtdjax.theory.limit_sets import Dynamics, LimitSet, least_squares, limit_set
+from gtdjax.theory.limit_sets import LimitSet, least_squares, limit_set
+from gtdjax.theory.solution import dynamics_of
+from gtdjax.theory.subject import Aim
 
 
 class Finding(NamedTuple):
@@ -22,19 +29,42 @@ class Finding(NamedTuple):
     text: str
 
 
+class Settings(Part):
+    """What the conditions are about."""
+
+    iterates: Iterates
+    aim: Aim
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
+    """One setting on one problem."""
+
     problem: Problem
-    algorithm: Any
+    iterates: Iterates
+    aim: Aim
+
+    @property
+    def traces(self) -> Traces:
+        return self.aim.traces
 
     @property
     def field(self) -> Field:
-        return field(self.problem, self.algorithm.traces)
+        return field(self.problem, self.traces)
 
-    def optimum(self, **changes: Any) -> LimitSet:
+    @property
+    def dynamics(self) -> Dynamics:
+        return dynamics_of(self.problem, self.aim, self.field)
+
+    @property
+    def x_radius(self) -> float:
+        return np.inf if self.iterates.x.radius is None else float(self.iterates.x.radius)
+
+    def optimum(self, **changes: None) -> LimitSet:
         """Of the unbiased algorithm with no ball on x."""
-        unbiased = self.algorithm._with(trace_clip=None, x_radius=None, **changes)
-        return limit_set(unbiased, field(self.problem, unbiased.traces))
+        aim = self.aim._with(traces=self.traces._with(clip=None), x_radius=None, **changes)
+        unbiased = dataclasses.replace(self, aim=aim)
+        return limit_set(aim, unbiased.field, unbiased.dynamics)
 
 
 class Condition(NamedTuple):
@@ -42,38 +72,44 @@ class Condition(NamedTuple):
 
     name: str
     decide: Callable[[Case], Finding]
-    reads: Callable[[Any], Any]
+    reads: Callable[[Settings], PyTree]
 
 
-def _condition(name: str, *fields: str) -> Callable[[Callable[[Case], Finding]], Condition]:
-    return lambda decide: Condition(name, decide, lambda algorithm: [getattr(algorithm, f, None) for f in fields])
+def _condition(name: str, reads: Callable[[Settings], PyTree]) -> Callable[[Callable[[Case], Finding]], Condition]:
+    return lambda decide: Condition(name, decide, reads)
 
 
-STEPS = ("alpha", "beta", "eta")
-LIMIT = ("lam", "trace_clip", "regularizer", "theta_radius", "mirror", "x_radius")
+def _steps(settings: Settings) -> PyTree:
+    return settings.iterates.alpha, settings.iterates.beta, settings.iterates.eta
 
 
-def _exponents(algorithm: Any) -> list[float | None]:
-    """Of α and β: 0 for a constant, and None for a schedule that cannot be analysed."""
-    beta = algorithm.alpha if getattr(algorithm, "beta", None) is None else algorithm.beta
-    return [
-        rate.exponent if isinstance(rate, stepsizes.Power) else None if isinstance(rate, stepsizes.Schedule) else 0.0
-        for rate in (algorithm.alpha, beta)
-    ]
+def _lam(settings: Settings) -> PyTree:
+    return settings.aim.traces.lam
+
+
+def _bounds(settings: Settings) -> PyTree:
+    return settings.iterates.theta.radius, settings.iterates.x.radius, settings.iterates.theta.mirror
+
+
+def _limit(settings: Settings) -> PyTree:
+    return settings.aim, _bounds(settings)
 
 
 def _stepsize_condition(name: str, test: Callable[[float, float], bool], needs: str) -> Condition:
     def decide(case: Case) -> Finding:
-        a, b = _exponents(case.algorithm)
-        if a is None or b is None:
+        iterates = case.iterates
+        of_alpha = stepsizes.power_law(iterates.alpha)
+        of_beta = of_alpha if iterates.beta is None else stepsizes.power_law(iterates.beta)
+        if of_alpha is None or of_beta is None:
             return Finding(None, f"needs {needs}, and a user's schedule cannot be analysed")
-        rates = [getattr(case.algorithm, name, None) for name in STEPS]
-        if any(getattr(rate, "scale", rate) == 0 for rate in rates):
+        if 0 in (of_alpha[0], of_beta[0], iterates.eta):
             return Finding(False, "a stepsize is zero")
-        found = f"α is {_decay(a)}" + (f" and β is {_decay(b)}" if hasattr(case.algorithm, "beta") else "")
+        a = float(of_alpha[1])
+        b = float(of_beta[1])
+        found = f"α is {_decay(a)}" + (f" and β is {_decay(b)}" if iterates.has_x else "")
         return Finding(True, found) if test(a, b) else Finding(False, f"needs {needs}, but {found}")
 
-    return _condition(name, *STEPS)(decide)
+    return Condition(name, decide, _steps)
 
 
 def _decay(exponent: float) -> str:
@@ -90,94 +126,102 @@ square_summable = _stepsize_condition("square-summable stepsizes", lambda a, b: 
 harmonic = _stepsize_condition("Assumption 5.4", lambda a, b: a == b == 1, "stepsizes of order 1/n")
 
 
-@_condition("α ≪ β", *STEPS)
+@_condition("α ≪ β", _steps)
 def separated(case: Case) -> Finding:
-    algorithm = case.algorithm
-    if isinstance(algorithm.alpha, stepsizes.Schedule) or isinstance(algorithm.beta, stepsizes.Schedule):
+    alpha = case.iterates.alpha
+    if callable(alpha) or case.iterates.scheduled:
         return Finding(True, "follows from the schedules")
-    beta = algorithm.beta if algorithm.eta is None else algorithm.eta * algorithm.alpha
-    ratio = algorithm.alpha / beta if beta else np.inf
+    beta = case.iterates.constant_beta
+    ratio = float(alpha / beta) if beta else np.inf
     return Finding(ratio < 1, f"α/β = {ratio:.3g}, and the theorem describes the limit β → 0, α/β → 0")
 
 
-@_condition("Assumption 2.1", "lam")
+@_condition("Assumption 2.1", _lam)
 def traces_ergodic(case: Case) -> Finding:
-    if all(rule.edge_only or rule.trace_bound is not None for rule in case.algorithm.traces.rules):
+    if all(rule.edge_only or rule.trace_bound is not None for rule in case.traces.rules):
         return Finding(True, "the behaviour is irreducible and covers the target, and the λ rule is admissible")
     return Finding(None, "Conditions 2.2 and 2.3 cannot be decided for a user's λ rule")
 
 
-@_condition("state-dependent λ", "lam")
+@_condition("state-dependent λ", _lam)
 def state_dependent(case: Case) -> Finding:
-    edge_only = case.algorithm.traces.edge_only
+    edge_only = case.traces.edge_only
     return Finding(edge_only, "λ depends on the " + ("transition alone" if edge_only else "trace"))
 
 
-@_condition("bounded traces", "lam")
+@_condition("bounded traces", _lam)
 def bounded_traces(case: Case) -> Finding:
-    bounded = tails.traces_bounded(case.problem, case.algorithm.traces)
+    bounded = tails.traces_bounded(case.problem, case.traces)
     if bounded is False:
         return Finding(
             False,
-            f"the traces are unbounded, with tail index {tails.tail_index(case.problem, case.algorithm.traces):.4g}",
+            f"the traces are unbounded, with tail index {tails.tail_index(case.problem, case.traces):.4g}",
         )
     return Finding(bounded, "the traces are bounded" if bounded else "a user's λ rule may not bound the traces")
 
 
-@_condition("(3.50)-(3.51)", "trace_clip")
+@_condition("(3.50)-(3.51)", lambda settings: settings.aim.traces.clip)
 def admissible_clip(case: Case) -> Finding:
-    clip = case.algorithm.trace_clip
-    if isinstance(clip, clips.Componentwise):
+    if case.traces.clip is None:
+        return Finding(True, "the trace is not clipped")
+    keeps = clips.as_clip(case.traces.clip).keeps
+    if keeps == "axes":
         independent = not len(basis(case.problem).null)
         return Finding(independent, "truncating components keeps the span only if the features are independent")
-    if isinstance(clip, clips.Clip) and not isinstance(clip, clips.Rescale):
+    if keeps is None:
         return Finding(None, "a user's h must be bounded and Lipschitz, and keep the span of the features")
-    return Finding(True, "the trace is not clipped" if clip is None else "rescaling is admissible")
+    return Finding(True, "rescaling is admissible")
 
 
-@_condition("convex regulariser")
+@_condition("convex regulariser", lambda _: None)
 def convex_regularizer(case: Case) -> Finding:
-    if isinstance(case.algorithm.regularizer, regularizers.Ridge | regularizers.Power | None):
+    if case.aim.regularizer is None or case.aim.regularizer.power_law is not None:
         return Finding(True, "p is convex and differentiable")
     return Finding(None, "a user's p must be convex and differentiable")
 
 
-def _in_span(case: Case, name: str) -> Finding:
-    first = getattr(case.algorithm, name, None)
+def _in_span(case: Case, iterate: Iterate) -> Finding:
+    first = iterate.first
     outside = 0.0 if first is None else float(np.linalg.norm(basis(case.problem).null @ first))
     holds = first is None or outside <= 1e-9 * np.linalg.norm(first)
-    return Finding(
-        bool(holds), f"{name} lies " + ("in" if holds else f"{outside:.3g} from") + " the span of the features"
+    place = "in" if holds else f"{outside:.3g} from"
+    return Finding(bool(holds), f"{iterate.name}0 lies {place} the span of the features")
+
+
+@_condition("x₀ in the span", lambda settings: settings.iterates.x.first)
+def x0_in_span(case: Case) -> Finding:
+    return _in_span(case, case.iterates.x)
+
+
+def _missing_bounds(iterates: Iterates) -> list[str]:
+    theta = iterates.theta
+    bounds: dict[str, Number | None] = (
+        {"theta_radius": theta.radius} if theta.mirror is None else {"level": theta.mirror.level}
     )
-
-
-x0_in_span = _condition("x₀ in the span", "x0")(lambda case: _in_span(case, "x0"))
-
-
-def _missing_bounds(algorithm: Any) -> list[str]:
-    own = {"theta_radius": algorithm.theta_radius} if algorithm.mirror is None else {"level": algorithm.mirror.level}
-    bounds = own | ({"x_radius": algorithm.x_radius} if hasattr(algorithm, "x_radius") else {})
+    if iterates.has_x:
+        bounds["x_radius"] = iterates.x.radius
     return [name for name, bound in bounds.items() if bound is None or bound == np.inf]
 
 
-@_condition("constraints", "theta_radius", "x_radius", "mirror")
+@_condition("constraints", _bounds)
 def constrained(case: Case) -> Finding:
-    missing = _missing_bounds(case.algorithm)
-    return Finding(
-        not missing, f"needs a finite {' and '.join(missing)}" if missing else "the iterates are constrained"
-    )
+    if missing := _missing_bounds(case.iterates):
+        return Finding(False, f"needs a finite {' and '.join(missing)}")
+    return Finding(True, "the iterates are constrained")
 
 
-@_condition("no constraints", "theta_radius", "x_radius")
+@_condition("no constraints", _bounds)
 def unconstrained(case: Case) -> Finding:
-    free = len(_missing_bounds(case.algorithm)) == 2
+    free = len(_missing_bounds(case.iterates)) == 2
     return Finding(free, "there is no projection" if free else "it concerns the algorithm without projections")
 
 
 def largest_x(case: Case, radius: float) -> float:
     """The greatest ‖x_θ‖ over ‖θ‖ ≤ radius."""
-    dynamics = Dynamics.of(case.algorithm, case.field)
-    M, c = dynamics.tracker() @ dynamics.A, dynamics.tracker() @ dynamics.b
+    dynamics = case.dynamics
+    tracking = dynamics.tracker() @ dynamics.pull
+    M = tracking[:, :-1]
+    c = tracking[:, -1]
     squares, directions = np.linalg.eigh(M.T @ M)
     pulls = (directions.T @ M.T @ c) ** 2
 
@@ -198,20 +242,28 @@ def _about(case: Case, figure: float) -> str:
 
 def _euclidean_radii(case: Case) -> tuple[float, float] | None:
     """The least and greatest ‖θ‖₂ on the boundary of the constraint set, if they are known."""
-    mirror = case.algorithm.mirror
-    if _missing_bounds(case.algorithm)[:1] in (["theta_radius"], ["level"]):
+    mirror = case.aim.mirror
+    if {"theta_radius", "level"} & set(_missing_bounds(case.iterates)):
         return np.inf, np.inf
     if mirror is None:
-        return case.algorithm.theta_radius, case.algorithm.theta_radius
-    if not isinstance(mirror, mirrors.QNorm):
+        radius = float(case.aim.theta_radius or np.inf)
+        return radius, radius
+    if mirror.norm_exponent is None:
         return None
-    stretch = case.problem.n_features ** (1 / mirror.q - 0.5)
-    return np.sqrt(2 * mirror.level) * min(1, stretch), np.sqrt(2 * mirror.level) * max(1, stretch)
+    stretch = case.problem.n_features ** (1 / float(mirror.norm_exponent) - 0.5)
+    radius = np.sqrt(2 * _level(case))
+    return radius * min(1, stretch), radius * max(1, stretch)
 
 
-@_condition("(3.16)", *LIMIT)
+def _level(case: Case) -> float:
+    assert case.aim.mirror is not None and case.aim.mirror.level is not None
+    return float(case.aim.mirror.level)
+
+
+@_condition("(3.16)", _limit)
 def x_ball_covers(case: Case) -> Finding:
-    radii, given = _euclidean_radii(case), case.algorithm.x_radius or np.inf
+    radii = _euclidean_radii(case)
+    given = case.x_radius
     if radii is None or radii[0] == np.inf or case.field.leaves_span:
         return Finding(None, "B_x must hold x_θ for every θ in the constraint set")
     least, most = (largest_x(case, radius) for radius in radii)
@@ -220,24 +272,26 @@ def x_ball_covers(case: Case) -> Finding:
     return Finding(holds, f"to hold every x_θ, x_radius must be at least {needs}; it is {given:g}")
 
 
-@_condition("x_opt inside B_x", *LIMIT)
+@_condition("x_opt inside B_x", _limit)
 def x_opt_inside(case: Case) -> Finding:
-    needed, given = float(np.linalg.norm(case.optimum().x)), case.algorithm.x_radius or np.inf
+    needed = float(np.linalg.norm(case.optimum().x))
+    given = case.x_radius
     return Finding(needed < given, f"x_radius must exceed ‖x_opt‖ = {_about(case, round(needed, 12))}; it is {given:g}")
 
 
-@_condition("Assumption 4.1(i)", *LIMIT)
+@_condition("Assumption 4.1(i)", _limit)
 def level_large_enough(case: Case) -> Finding:
-    radii, needed = _euclidean_radii(case), float(np.linalg.norm(case.optimum(mirror=None, theta_radius=None).theta))
+    radii = _euclidean_radii(case)
+    needed = float(np.linalg.norm(case.optimum(mirror=None, theta_radius=None).theta))
     if radii is None or radii[0] == np.inf:
         return Finding(None, f"‖θ‖₂ must be at least {needed:.6g} all over the boundary of the constraint set")
-    if (mirror := case.algorithm.mirror) is None:
+    if case.aim.mirror is None:
         return Finding(radii[0] >= needed, f"theta_radius must be at least {needed:.6g}; it is {radii[0]:g}")
-    level = mirror.level * (needed / radii[0]) ** 2
-    return Finding(bool(radii[0] >= needed), f"level must be at least {_about(case, level)}; it is {mirror.level:g}")
+    level = _level(case) * (needed / radii[0]) ** 2
+    return Finding(bool(radii[0] >= needed), f"level must be at least {_about(case, level)}; it is {_level(case):g}")
 
 
-@_condition("unique optimum", *LIMIT)
+@_condition("unique optimum", _limit)
 def unique_optimum(case: Case) -> Finding:
     flat = len(case.optimum(mirror=None).null)
     return Finding(
@@ -245,7 +299,7 @@ def unique_optimum(case: Case) -> Finding:
     )
 
 
-@_condition("Assumption 4.2", "lam", "trace_clip")
+@_condition("Assumption 4.2", lambda settings: settings.aim.traces)
 def negative_definite(case: Case) -> Finding:
     A = case.field.raw.A
     largest = float(np.linalg.eigvalsh(A + A.T)[-1]) / 2
@@ -253,16 +307,17 @@ def negative_definite(case: Case) -> Finding:
     return Finding(holds, f"A must be negative definite; its symmetric part has eigenvalues up to {largest:.4g}")
 
 
-@_condition("Assumption 5.5", "lam", "regularizer", "theta0")
+@_condition("Assumption 5.5", lambda settings: (settings.aim, settings.iterates.theta.first))
 def coercive(case: Case) -> Finding:
-    regularizer = case.algorithm.regularizer
-    weight, flat = penalties.ridge_weight(regularizer), len(least_squares(case.field)[1])
+    regularizer = case.aim.regularizer
+    weight = penalties.ridge_weight(regularizer)
+    flat = len(least_squares(case.field)[1])
     if weight is None:
-        known = isinstance(regularizer, regularizers.Power)
+        known = regularizer is not None and regularizer.power_law is not None
         return Finding(False if known else None, "∇p must be Lipschitz, and J + p must grow in every direction")
     if weight > 0 or not flat:
         return Finding(True, "J + p grows in every direction")
     if flat > len(basis(case.problem).null):
         return Finding(False, "A is singular on the span of the features; add a ridge")
-    start = _in_span(case, "theta0")
+    start = _in_span(case, case.iterates.theta)
     return Finding(start.holds, f"the features are dependent, so (c′) needs θ₀ in their span: {start.text}")

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -11,18 +11,31 @@ import scipy.linalg
 import scipy.optimize
 import scipy.sparse
 import xarray as xr
+from jaxtyping import PyTree
+from numpy.typing import ArrayLike
 
 from gtdjax.core.checks import in_range, real_array
 from gtdjax.core.sweeps import Sweep, select
 from gtdjax.problems.control import ControlProblem
 from gtdjax.problems.instances import Instances
-from gtdjax.rules.actor_critic import ActorCritic
+from gtdjax.rules import stepsizes
+from gtdjax.rules.actor_critic import OnlineActorCritic
+from gtdjax.rules.description import ControlDescription
+from gtdjax.rules.learner import Learner
 from gtdjax.rules.policies import Policy
-from gtdjax.theory import odes, penalties
+from gtdjax.theory import odes
+from gtdjax.theory.forms import not_covered
+from gtdjax.theory.gaps import NotCovered
+from gtdjax.theory.host import on_host
+from gtdjax.theory.subject import labelled
 
-_table = penalties.on_host(lambda policy, theta: policy.table(theta))
-_pullback = penalties.on_host(lambda policy, theta, weights: jax.vjp(policy.table, theta)[1](weights)[0])
-_stepsizes = penalties.on_host(lambda algorithm, count: algorithm.stepsizes(count))
+Drift: TypeAlias = tuple[np.ndarray, np.ndarray, float]
+"""Of θ, the critic and η̃."""
+
+_table = on_host(lambda policy, theta: policy.table(theta))
+_pullback = on_host(lambda policy, theta, weights: jax.vjp(policy.table, theta)[1](weights)[0])
+_stepsize = on_host(lambda stepsize, count: stepsizes.at(stepsize, count, float))
+_feature_table = on_host(lambda features: jax.vmap(features.values, 0, 1)(np.eye(features.size)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +55,7 @@ class Induced:
         return np.eye(1, len(self.P), self.problem.recurrent_state)[0]
 
     @functools.cached_property
-    def _factors(self) -> Any:
+    def _factors(self) -> tuple[np.ndarray, np.ndarray]:
         return scipy.linalg.lu_factor(np.eye(len(self.P)) - self.P + self._home)
 
     @functools.cached_property
@@ -76,26 +89,36 @@ class Induced:
         times, row = self.visits.sum(1), self.visits[self.problem.recurrent_state]
         return row.sum(), 2 * row @ times - row.sum() if np.isfinite(row.sum()) else np.inf
 
-    def cycle_drift(self, algorithm: Any, h: np.ndarray, eta: float) -> tuple[np.ndarray, np.ndarray, float]:
-        home, times = self.problem.recurrent_state, self.visits.sum(1)
+    def cycle_drift(self, algorithm: ControlDescription, h: np.ndarray, eta: float) -> Drift:
+        home = self.problem.recurrent_state
+        times = self.visits.sum(1)
         reached = self.visits[home] / np.diag(self.visits) * (1 - self._home)
         to_h = algorithm.critic_gain * reached * (self.h - h + h[home] + times * (self.eta - eta))
-        return times[home] * self.actor_direction(h), to_h, algorithm.reward_gain * times[home] * (self.eta - eta)
+        to_eta = float(algorithm.reward_gain * times[home] * (self.eta - eta))
+        return times[home] * self.actor_direction(h), to_h, to_eta
 
-    def online_drift(self, algorithm: Any, w: np.ndarray, eta: float) -> tuple[np.ndarray, np.ndarray, float]:
-        phi = np.eye(len(self.P)) if algorithm.features is None else algorithm.features
+    def online_drift(self, algorithm: ControlDescription, phi: np.ndarray, w: np.ndarray, eta: float) -> Drift:
         errors = self.problem.rewards - eta + self.P @ phi @ w - phi @ w
         to_w = phi.T @ (self.occupancy * np.linalg.solve(np.eye(len(self.P)) - algorithm.lam * self.P, errors))
-        return self.actor_direction(phi @ w), algorithm.critic_gain * to_w, algorithm.reward_gain * (self.eta - eta)
+        to_eta = float(algorithm.reward_gain * (self.eta - eta))
+        return self.actor_direction(phi @ w), algorithm.critic_gain * to_w, to_eta
 
 
-def _one_problem(problem: Any) -> Instances:
+def _description(bound: Learner) -> ControlDescription:
+    description = bound.description
+    assert isinstance(description, ControlDescription)
+    if description.learns is None:
+        raise not_covered(description.name, "it replaces the update, so its drift is not known")
+    return description
+
+
+def _one_problem(problem: object) -> Instances:
     if not isinstance(problem, ControlProblem):
         raise ValueError(f"problem must be one ControlProblem; got {repr(problem)[:80]}")
     return Instances((problem,))
 
 
-def _points(name: str, values: Any, dim: str, size: int) -> xr.DataArray:
+def _points(name: str, values: ArrayLike, dim: str, size: int) -> xr.DataArray:
     if not isinstance(values, xr.DataArray):
         array = np.atleast_1d(real_array(name, values))
         values = xr.DataArray(array, dims=[*(f"dim_{index}" for index in range(array.ndim - 1)), dim])
@@ -106,7 +129,12 @@ def _points(name: str, values: Any, dim: str, size: int) -> xr.DataArray:
     return values.astype(float)
 
 
-def _mapped(function: Callable[..., Any], part: Any, inputs: list[Any], outputs: dict[str, list[str]]) -> xr.Dataset:
+def _mapped(
+    function: Callable[..., PyTree],
+    part: PyTree,
+    inputs: list[tuple[xr.DataArray, list[str]]],
+    outputs: dict[str, list[str]],
+) -> xr.Dataset:
     """``function(setting, *point)`` for each setting of ``part`` and each of the points (array, core dims)."""
     sweep = Sweep.of(part)
     settings = [select(part, cell) for cell in sweep.cells()]
@@ -122,7 +150,7 @@ def _mapped(function: Callable[..., Any], part: Any, inputs: list[Any], outputs:
     return xr.Dataset(dict(zip(outputs, arrays, strict=True)))
 
 
-def average_reward(problem: ControlProblem, policy: Policy, theta: Any) -> xr.Dataset:
+def average_reward(problem: ControlProblem, policy: Policy, theta: ArrayLike) -> xr.Dataset:
     """The exact quantities of the policy at θ, which may be an array (…, K) or a variable of a result.
 
     They are ``eta``, the average reward; ``h``, the differential values with h(x*) = 0; ``gradient``, ∇η;
@@ -136,9 +164,9 @@ def average_reward(problem: ControlProblem, policy: Policy, theta: Any) -> xr.Da
     """
     if not isinstance(policy, Policy):
         raise ValueError(f"policy must come from gtdjax.policies; got {policy!r}")
-    policy = policy.bind(_one_problem(problem))
+    policy = _description(OnlineActorCritic(policy=policy).bind(_one_problem(problem))).policy
 
-    def exact(policy: Policy, theta: np.ndarray) -> tuple[Any, ...]:
+    def exact(policy: Policy, theta: np.ndarray) -> PyTree:
         chain = Induced(problem, policy, theta)
         return chain.eta, chain.h, chain.actor_direction(chain.h), chain.occupancy, *chain.cycle_moments()
 
@@ -147,19 +175,23 @@ def average_reward(problem: ControlProblem, policy: Policy, theta: Any) -> xr.Da
     return _mapped(exact, policy, points, outputs | {"cycle_mean": [], "cycle_second_moment": []})
 
 
-def cycle_drift(problem: ControlProblem, algorithm: ActorCritic, theta: Any, h: Any, eta: Any) -> xr.Dataset:
+def cycle_drift(
+    problem: ControlProblem, algorithm: Learner, theta: ArrayLike, h: ArrayLike, eta: ArrayLike
+) -> xr.Dataset:
     """The mean change of ``theta``, ``h`` and ``eta`` in one cycle of Algorithm 1, divided by the stepsize.
 
     With N the expected visits before reaching x*, t = N1, T = t(x*) and q(x) = N[x*, x] / N[x, x], they are
 
         T∇η + Σₓ D⁽ˣ⁾(h̃(x) − h(x)),     Γ_h q(x)(h(x) − h̃(x) + t(x)(η − η̃)),     Γ_η T(η − η̃).
     """
-    if not isinstance(algorithm, ActorCritic):
-        raise ValueError(f"algorithm must be an ActorCritic, since only that learns by cycles; got {algorithm!r}")
-    bound = algorithm._bind(_one_problem(problem))
-    gains = bound.without_rates()._with(critic_gain=bound.critic_gain, reward_gain=bound.reward_gain)
+    if getattr(algorithm, "problem_type", None) is not ControlProblem:
+        raise ValueError(f"algorithm must be an ActorCritic; got {algorithm!r}")
+    bound = _description(algorithm.bind(_one_problem(problem)))
+    if bound.learns != "by cycles":
+        raise NotCovered(f"algorithm must be an ActorCritic, since only that learns by cycles; got {algorithm!r}")
+    gains = bound._with(stepsize=None, theta_bound=None, value_bound=None, theta0=None)
 
-    def drift(algorithm: Any, theta: np.ndarray, h: np.ndarray, eta: float) -> tuple[Any, ...]:
+    def drift(algorithm: ControlDescription, theta: np.ndarray, h: np.ndarray, eta: float) -> Drift:
         return Induced(problem, algorithm.policy, theta).cycle_drift(algorithm, h, eta)
 
     points = [
@@ -189,25 +221,38 @@ def best_average_reward(problem: ControlProblem) -> float:
     return -float(solved.fun)
 
 
-def mean_ode(problem: ControlProblem, algorithm: Any, marks: np.ndarray) -> dict[str, np.ndarray]:
+def mean_path(instances: Instances, algorithm: Learner, marks: np.ndarray) -> xr.Dataset:
+    bound = algorithm.bind(instances)
+    description = _description(bound)
+    sweep = instances.sweep(bound)
+    paths = [_mean_ode(instances.at(cell), select(description, cell), marks) for cell in sweep.cells()]
+    dims = {"theta": ["feature"], "critic": ["critic_feature"]}
+    variables = {name: sweep.stack((path[name] for path in paths), "step", *dims.get(name, ())) for name in paths[0]}
+    return labelled(variables, algorithm.hyperparameters(), sweep).assign_coords(step=marks)
+
+
+def _mean_ode(problem: ControlProblem, algorithm: ControlDescription, marks: np.ndarray) -> dict[str, np.ndarray]:
     """One setting's projected mean ODE at the steps ``marks``. Its state is θ, the critic, η̃ and the cycles so far."""
-    splits = np.cumsum([algorithm.policy.size, algorithm.critic_size, 1])
-    limits = [
-        np.inf if bound is None else bound for bound in (algorithm.theta_bound, algorithm.value_bound, None, None)
-    ]
-    box = np.repeat(limits, np.diff([0, *splits, splits[-1] + 1]))
-    by_cycles = isinstance(algorithm, ActorCritic)
+    splits = np.cumsum([algorithm.policy.size, algorithm.critic.size, 1])
+    bounds = (algorithm.theta_bound, algorithm.value_bound, None, None)
+    box = np.repeat([np.inf if bound is None else bound for bound in bounds], np.diff([0, *splits, splits[-1] + 1]))
+    phi = _feature_table(algorithm.critic)
 
     def velocity(step: float, point: np.ndarray) -> np.ndarray:
         theta, critic, (eta,), (cycles,) = np.split(point, splits)
         chain = Induced(problem, algorithm.policy, theta)
         returns = chain.occupancy[problem.recurrent_state]
-        rates = _stepsizes(algorithm, np.float64(max(cycles if by_cycles else step, 0)))
-        gamma = rates["stepsize"] * (returns if by_cycles else 1)
-        to_theta, to_critic, to_eta = (chain.cycle_drift if by_cycles else chain.online_drift)(algorithm, critic, eta)
-        free = np.hstack([rates.get("actor_stepsize", gamma) * to_theta, gamma * to_critic, gamma * to_eta, returns])
+        if algorithm.learns == "by cycles":
+            stepsize = _stepsize(algorithm.stepsize, np.float64(max(cycles, 0)))
+            gamma = stepsize * returns
+            to_theta, to_critic, to_eta = chain.cycle_drift(algorithm, critic, eta)
+        else:
+            gamma = stepsize = _stepsize(algorithm.stepsize, np.float64(step))
+            to_theta, to_critic, to_eta = chain.online_drift(algorithm, phi, critic, eta)
+        actor = gamma if algorithm.actor_stepsize is None else _stepsize(algorithm.actor_stepsize, np.float64(step))
+        free = np.hstack([actor * to_theta, gamma * to_critic, gamma * to_eta, returns])
         # The box acts over a thin layer, which keeps the right-hand side continuous.
-        pace = 1e-2 * odes.STIFFNESS * rates["stepsize"] + 1e-300
+        pace = 1e-2 * odes.STIFFNESS * stepsize + 1e-300
         return np.clip(free, pace * (-box - point), pace * (box - point))
 
     start = np.zeros(len(box))

@@ -1,21 +1,42 @@
 """The mean field A, b, C of a state-trace process: exact where λ depends on the edge alone, else estimated."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Hashable
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from jax import Array
 
+from gtdjax.core.parts import Part
 from gtdjax.problems import markov
+from gtdjax.problems.edges import Edges
 from gtdjax.problems.problem import Problem
-from gtdjax.rules.algorithm import MeanField
-from gtdjax.rules.traces import Traces
+from gtdjax.rules.lambdas import Rule
+from gtdjax.rules.traces import Sample, Traces, TraceState
 from gtdjax.rules.transition import Transition
 from gtdjax.theory import estimation
 from gtdjax.theory.basis import Basis, basis, once_per_problem
+from gtdjax.theory.gaps import NotCovered
+
+T = TypeVar("T")
 
 DEFAULT_SAMPLES = 2**21
 CACHED_NUMBERS = 2**23
+
+
+class MeanField(NamedTuple):
+    """Stationary means (Proposition 2.1, (4.46)), with e the trace as the algorithm uses it.
+
+    A = E[e·ρ(γφ′ − φ)ᵀ], b = E[e·ρR], C = E[φφᵀ] and D = E[e·ρ(1 − λ′)γφ′ᵀ]. Without clipping or
+    emphasis, D = A + C. ``behavior_A`` is the A of the behaviour policy, where its trace is kept.
+    """
+
+    A: np.ndarray
+    b: np.ndarray
+    C: np.ndarray
+    D: np.ndarray
+    behavior_A: np.ndarray | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,18 +74,53 @@ def standard_error(resampled: list[np.ndarray]) -> np.ndarray:
     return np.sqrt(len(resampled) - 1) * np.std(resampled, axis=0)
 
 
+def outside_span() -> NotCovered:
+    return NotCovered(
+        "trace_clip moves traces out of the span of the features, which breaks (3.51) and leaves no known limit; "
+        "clip by rescaling, or use independent features"
+    )
+
+
+def transitions(problem: Problem, edges: Edges, with_features: bool = True) -> Transition:
+    """Some of a problem's edges, stacked, each with its mean reward."""
+    features = (problem.features[states] if with_features else None for states in (edges.state, edges.next_state))
+    payoffs = (edges.reward, edges.discount, edges.rho, edges.next_state, edges.behavior, edges.target)
+    return Transition._make((*features, *payoffs, problem.interest[edges.next_state]))
+
+
+def rows_of(tables: T, states: np.ndarray) -> T:
+    return jax.tree.map(lambda table: table[states], tables)
+
+
 def edge_lambdas(problem: Problem, traces: Traces) -> list[np.ndarray]:
-    """λ on every edge, for each part of a trace whose rules depend on the edge alone."""
-    edges, unread = problem.edges, np.zeros((1, 1))
-    fields = (edges.reward, edges.discount, edges.rho, edges.next_state, edges.behavior, edges.target)
-    transition = Transition(unread, unread, *fields, problem.interest[edges.next_state])  # type: ignore[arg-type]
+    """λ on every edge, for each part of a trace. It means something only where the rule reads the edge alone."""
+    return [_on_edges(problem, rule) for rule in traces.rules]
+
+
+def _on_edges(problem: Problem, rule: Rule) -> np.ndarray:
+    if (constant := rule.constant) is not None:
+        return np.broadcast_to(constant, problem.edges.state.shape)
+    unread = np.zeros(1)
+
+    def lam(transition: Transition) -> Array:
+        return rule(transition._replace(features=unread, next_features=unread), unread, None)  # type: ignore[arg-type, return-value]
+
     with jax.enable_x64():
-        return [np.broadcast_to(rule(transition, unread, None), edges.state.shape) for rule in traces.rules]  # type: ignore[arg-type]
+        return np.asarray(jax.vmap(lam)(transitions(problem, problem.edges, with_features=False)))
+
+
+def is_memoryless(problem: Problem, traces: Traces) -> bool:
+    """Whether the trace is always φ(S), since no step carries any of it over."""
+    if not traces.edge_only or traces.emphasis is not None:
+        return False
+    edges = problem.edges
+    reach = edges.discount * problem.visited[edges.state] * (1 if traces.behavior else edges.rho)
+    return not any((lam * reach).any() for lam in edge_lambdas(problem, traces))
 
 
 def part_masks(problem: Problem, traces: Traces) -> list[np.ndarray]:
     """The states that feed each part of the trace."""
-    groups = traces.lam.groups if traces.is_composite else np.zeros(problem.n_states, int)
+    groups = np.zeros(problem.n_states, int) if traces.groups is None else np.asarray(traces.groups)
     return [groups == index for index in range(len(traces.rules))]
 
 
@@ -72,16 +128,17 @@ def whitened_features(problem: Problem) -> np.ndarray:
     return problem.features @ basis(problem).whiten.T
 
 
-def field(problem: Problem, traces: Traces, samples: int = DEFAULT_SAMPLES, behavior: bool = False) -> Field:
-    """The field of one setting of the traces. ``behavior`` asks for the behaviour policy's A too."""
+def field(problem: Problem, traces: Traces, samples: int = DEFAULT_SAMPLES) -> Field:
+    """The field of one setting of the traces."""
     leaves, structure = jax.tree.flatten(traces)
-    key, known = (structure, tuple(np.asarray(leaf).tobytes() for leaf in leaves), samples, behavior), _fields(problem)
+    key = (structure, tuple(np.asarray(leaf).tobytes() for leaf in leaves), samples)
+    known = _fields(problem)
     if (found := known.get(key)) is None:
-        exact = traces.edge_only and traces.clip is None
-        found = (
-            _exact(problem, traces, problem.edges.target_probability) if exact else _estimated(problem, traces, samples)
-        )
-        if behavior:
+        if traces.has_closed_form:
+            found = _exact(problem, traces, problem.edges.target_probability)
+        else:
+            found = _estimated(problem, traces, samples)
+        if traces.behavior:
             found = _with_behavior(found, _exact(problem, traces, problem.edges.probability).A)
         if len(known) * problem.n_features**2 > CACHED_NUMBERS or len(known) > 4096:
             known.clear()
@@ -90,7 +147,7 @@ def field(problem: Problem, traces: Traces, samples: int = DEFAULT_SAMPLES, beha
 
 
 @once_per_problem
-def _fields(problem: Problem) -> dict[Any, Field]:
+def _fields(problem: Problem) -> dict[Hashable, Field]:
     return {}
 
 
@@ -100,39 +157,82 @@ def _with_behavior(found: Field, behavior_A: np.ndarray) -> Field:
 
 
 def _exact(problem: Problem, traces: Traces, probability: np.ndarray) -> Field:
-    # With K = Σ Pγλ, the rows E[e·1{S = s}] form (I − Kᵀ)⁻¹ΞΦ; compare (2.19) and (3.71).
-    edges, features = problem.edges, whitened_features(problem)
+    edges = problem.edges
+    features = whitened_features(problem)
+    lams = edge_lambdas(problem, traces)
     discounted = probability * edges.discount * problem.visited[edges.state]
-    weighted_traces, D = np.zeros_like(features), np.zeros((features.shape[1],) * 2)
-    for lam, members in zip(edge_lambdas(problem, traces), part_masks(problem, traces), strict=True):
-        arrivals = (members * _arrival_weights(problem, traces, lam))[:, None] * features
-        part = markov.solve(edges.matrix(discounted * lam).T.tocsr(), arrivals)
-        weighted_traces += part
-        D += part.T @ (edges.matrix(discounted * (1 - lam)) @ features)
+    parts = _trace_sums(problem, traces, lams, discounted, features)
+    D = sum(part.T @ (edges.matrix(discounted * (1 - lam)) @ features) for part, lam in zip(parts, lams, strict=True))
+    whole = np.sum(parts, 0)
     differences = edges.matrix(discounted) @ features - features
-    return Field(basis(problem), weighted_traces.T @ differences, weighted_traces.T @ problem.expected_reward, D)
+    return Field(basis(problem), whole.T @ differences, whole.T @ problem.expected_reward, np.asarray(D))
+
+
+def _trace_sums(
+    problem: Problem, traces: Traces, lams: list[np.ndarray], discounted: np.ndarray, features: np.ndarray
+) -> list[np.ndarray]:
+    """E[e·1{S = s}] for each part. With K = Σ Pγλ these rows form (I − Kᵀ)⁻¹ΞΦ; compare (2.19) and (3.71)."""
+    sums = []
+    for lam, members in zip(lams, part_masks(problem, traces), strict=True):
+        arrivals = (members * _arrival_weights(problem, traces, lam))[:, None] * features
+        sums.append(markov.solve(problem.edges.matrix(discounted * lam).T.tocsr(), arrivals))
+    return sums
+
+
+def mean_traces(problem: Problem, traces: Traces) -> TraceState:
+    """E[e | S = s] for each trace, with a row for each state, where λ depends on the edge alone."""
+    edges = problem.edges
+    lams = edge_lambdas(problem, traces)
+    xi = np.where(problem.xi > 0, problem.xi, 1)[:, None]
+
+    def means(probability: np.ndarray) -> tuple[np.ndarray, ...]:
+        discounted = probability * edges.discount * problem.visited[edges.state]
+        return tuple(sums / xi for sums in _trace_sums(problem, traces, lams, discounted, problem.features))
+
+    behavior = means(edges.probability)[0] if traces.behavior else None
+    return TraceState._make((means(edges.target_probability), (None,) * len(lams), None, behavior))
 
 
 def _arrival_weights(problem: Problem, traces: Traces, lam: np.ndarray) -> np.ndarray:
     """E[M·1{S = s}], which is ξ without emphasis."""
     if traces.emphasis is None:
         return problem.xi
-    edges, interest = problem.edges, problem.xi * problem.interest
+    edges = problem.edges
+    interest = problem.xi * problem.interest
     carried = edges.target_probability * traces.emphasis.discount(edges.discount) * problem.visited[edges.state]
     followon = markov.solve(edges.matrix(carried).T.tocsr(), interest)
     return interest + followon @ edges.matrix(carried * (1 - lam))
 
 
+class _Additions(Part):
+    """Sums of (e − φ(S))·outlook[S]ᵀ and of ργ(1 − λ′)e·φ′ᵀ."""
+
+    outlook: np.ndarray
+
+    def keep(self, z: Sample, state: Array) -> tuple[Array, ...]:
+        return state, z.e - z.phi, z.rho * z.gamma * z.cut_e, z.next_phi
+
+    def total(self, kept: tuple[Array, ...]) -> tuple[Array, Array]:
+        states, added, cut, following = kept
+        return added.T @ self.outlook[states], cut.T @ following
+
+
 def _estimated(problem: Problem, traces: Traces, samples: int) -> Field:
     # Only what the trace adds to φ(S) is estimated, and the step that follows S is averaged exactly.
-    features, own = whitened_features(problem), basis(problem)
+    features = whitened_features(problem)
+    own = basis(problem)
     outlook = np.column_stack([problem.discounted_target_matrix @ features - features, problem.expected_reward])
     one_step = (problem.xi[:, None] * features).T @ outlook
-    additions, corrections = estimation.batch_means(problem, traces, outlook, samples)
+    additions, corrections = estimation.batch_means(problem, traces, _Additions(outlook), samples)
+    if not (np.isfinite(additions).all() and np.isfinite(corrections).all()):
+        raise ValueError(
+            "the traces are not finite: lam must stay in [0, 1], and trace_clip must return finite numbers"
+        )
 
     def from_means(addition: np.ndarray, correction: np.ndarray) -> Field:
         total = one_step + own.whiten @ addition
-        A, plain = total[:, :-1], traces.clip is None and traces.emphasis is None
+        A = total[:, :-1]
+        plain = traces.clip is None and traces.emphasis is None
         return Field(own, A, total[:, -1], A + np.eye(len(A)) if plain else own.whiten @ correction @ own.whiten.T)
 
     resamples = tuple(

@@ -1,6 +1,6 @@
 """``gaussian_moments``: the small-stepsize Gaussian prediction, for any λ."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,19 +8,33 @@ import scipy.linalg
 import xarray as xr
 from jax import Array
 
+from gtdjax.core.parts import Part
 from gtdjax.core.sweeps import select
 from gtdjax.problems import markov
 from gtdjax.problems.problem import Problem
-from gtdjax.rules.transition import Transition
+from gtdjax.rules.iterates import Iterates
+from gtdjax.rules.learner import Learner
+from gtdjax.rules.primitives import add_terms
+from gtdjax.rules.traces import Sample
 from gtdjax.theory import estimation, tails
+from gtdjax.theory.dynamics import Dynamics
 from gtdjax.theory.fields import Field, edge_lambdas
-from gtdjax.theory.limit_sets import Dynamics, LimitSet
-from gtdjax.theory.linearisation import constant_stepsizes, linearise
-from gtdjax.theory.paths import labelled
-from gtdjax.theory.solution import Solution, bound_evaluator
+from gtdjax.theory.forms import Form
+from gtdjax.theory.gaps import NotCovered
+from gtdjax.theory.limit_sets import LimitSet
+from gtdjax.theory.linearisation import Linearisation, linearise
+from gtdjax.theory.solution import Solution
+from gtdjax.theory.subject import Aim, Problems, Seeds, Subject, first_values
 
 
-def gaussian_moments(problem: Any, algorithm: Any, *, seeds: Any = None) -> xr.Dataset:
+class _Noise(NamedTuple):
+    """Ω, and its relative standard error."""
+
+    covariance: np.ndarray
+    relative_se: float
+
+
+def gaussian_moments(problem: Problems, algorithm: Learner, *, seeds: Seeds = None) -> xr.Dataset:
     """The stationary law of θ to first order in the stepsizes, at a limit inside the constraints.
 
     ``theta_mean`` is the limit reached from θ₀, without the first-order bias. ``theta_cov`` solves the Lyapunov
@@ -28,53 +42,73 @@ def gaussian_moments(problem: Any, algorithm: Any, *, seeds: Any = None) -> xr.D
     covariance of the update. Ω is exact for one unclipped, edge-dependent λ with no regulariser. Otherwise it is
     estimated, to the relative standard error ``relative_se``. Both moments are ``inf`` where F is unstable.
     """
-    instances, algorithm = bound_evaluator(problem, algorithm, seeds)
-    constant_stepsizes(algorithm, "gaussian_moments")
-    if algorithm.mirror is not None:
-        raise ValueError("gaussian_moments does not cover a mirror; use gtdjax.limits.study")
-    solution, sweep = Solution(instances, algorithm), instances.sweep(algorithm)
-    shared, known, results = instances.sweep(algorithm.limit_settings()), {}, []
-    for cell in sweep.cells():
-        one, limit, key = select(algorithm, cell), solution.set_at(cell), tuple(cell[dim] for dim in shared.dims)
+    subject = Subject.of(problem, algorithm, seeds)
+    subject.constant_stepsizes("gaussian_moments")
+    if subject.description.iterates.theta.mirror is not None:
+        raise NotCovered("gaussian_moments does not cover a mirror; use gtdjax.limits.study")
+    solution = Solution(subject)
+    shared = subject.sweep_of(subject.aim)
+    known = {}
+    results = []
+    for cell in subject.sweep.cells():
+        iterates = select(subject.description.iterates, cell)
+        limit = solution.set_at(cell)
+        key = tuple(cell[dim] for dim in shared.dims)
         if key not in known:
-            known[key] = _ingredients(instances.at(cell), one.limit_settings(), solution.field_at(cell), limit)
-        linear, noise, error = known[key]
-        alpha, beta = constant_stepsizes(one, "gaussian_moments")
-        size, rates = len(limit.theta), linear.rates(alpha, beta)
-        if not (rates.all() and linear.slowest_rate(alpha, beta) > 0):
-            results.append((np.full(size, np.inf), np.full((size, size), np.inf), error))
-            continue
-        forcing = rates[:, None] * (linear.frame @ noise @ linear.frame.T) * rates
-        spread = scipy.linalg.solve_continuous_lyapunov(rates[:, None] * linear.jacobian, -forcing)
-        frozen = 0 if one.theta0 is None else limit.null @ one.theta0 @ limit.null
-        results.append((limit.theta + frozen, linear.frame[:, :size].T @ spread @ linear.frame[:, :size], error))
+            theory = (solution.field_at(cell), solution.dynamics_at(cell), limit)
+            known[key] = _ingredients(subject.instances.at(cell), select(subject.aim, cell), iterates, *theory)
+        linear, noise = known[key]
+        first = first_values(iterates.theta.first, len(limit.theta))
+        alpha, beta = subject.stepsizes_at(cell, "gaussian_moments")
+        results.append((*_moments(linear, noise, limit, first, alpha, beta), noise.relative_se))
     means, covariances, errors = zip(*results, strict=True)
-    variables = {
-        "theta_mean": sweep.stack(means, "feature"),
-        "theta_cov": sweep.stack(covariances, "feature", "feature2"),
-    }
-    return labelled(variables | {"relative_se": sweep.stack(errors)}, algorithm, sweep)
+    return subject.labelled(
+        {
+            "theta_mean": subject.sweep.stack(means, "feature"),
+            "theta_cov": subject.sweep.stack(covariances, "feature", "feature2"),
+            "relative_se": subject.sweep.stack(errors),
+        }
+    )
 
 
-def _ingredients(problem: Problem, algorithm: Any, field: Field, limit: LimitSet) -> tuple[Any, np.ndarray, float]:
-    traces = algorithm.traces
+def _moments(
+    linear: Linearisation, noise: _Noise, limit: LimitSet, theta0: np.ndarray, alpha: float, beta: float | None
+) -> tuple[np.ndarray, np.ndarray]:
+    size = len(limit.theta)
+    rates = linear.rates(alpha, beta)
+    if not (rates.all() and linear.slowest_rate(alpha, beta) > 0):
+        return np.full(size, np.inf), np.full((size, size), np.inf)
+    forcing = rates[:, None] * (linear.frame @ noise.covariance @ linear.frame.T) * rates
+    spread = scipy.linalg.solve_continuous_lyapunov(rates[:, None] * linear.jacobian, -forcing)
+    frozen = limit.null @ theta0 @ limit.null
+    return limit.theta + frozen, linear.frame[:, :size].T @ spread @ linear.frame[:, :size]
+
+
+def _ingredients(
+    problem: Problem, aim: Aim, iterates: Iterates, field: Field, dynamics: Dynamics, limit: LimitSet
+) -> tuple[Linearisation, _Noise]:
+    traces = aim.traces
     index = np.inf if traces.clip is not None else tails.tail_index(problem, traces)
     if index is not None and index <= 2:
-        raise ValueError(
+        raise NotCovered(
             f"the traces have infinite variance (tail index {index:.6g}), so the limit is not Gaussian; "
             "lower lam, bound the traces with Scaled or trace_clip, or use gtdjax.limits.study"
         )
-    linear, dynamics = linearise(algorithm, field, limit), Dynamics.of(algorithm, field)
+    linear = linearise(iterates, dynamics, limit)
     if linear.binding:
-        raise ValueError("a constraint binds at the limit, so the law is not Gaussian; use gtdjax.limits.study")
-    residual = np.linalg.norm(dynamics.A @ limit.theta + dynamics.b)
-    simple = traces.edge_only and traces.clip is None and traces.emphasis is None and not traces.is_composite
-    if simple and algorithm.regularizer is None and residual <= 1e-9 * np.linalg.norm(dynamics.b):
+        raise NotCovered("a constraint binds at the limit, so the law is not Gaussian; use gtdjax.limits.study")
+    if not dynamics.rests_at_td_solution and len(limit.null) > len(field.basis.null):
+        raise NotCovered(f"{aim.name} has many points of rest, along which it may wander; use gtdjax.limits.study")
+    A, b, *_ = field.raw
+    at_td_solution = aim.regularizer is None and np.linalg.norm(A @ limit.theta + b) <= 1e-9 * np.linalg.norm(b)
+    one_plain_trace = traces.has_closed_form and traces.emphasis is None and not traces.is_composite
+    if dynamics.shares is not None and at_td_solution and one_plain_trace:
         # With x* = 0, all the noise comes from eδ.
-        gain = np.vstack([dynamics.P, np.eye(len(dynamics.P))])
-        return linear, gain @ _td_noise(problem, edge_lambdas(problem, traces)[0], limit.theta) @ gain.T, 0.0
-    sums, steps = estimation.long_sums(problem, _Frozen(algorithm, limit.theta, limit.x))
-    return linear, np.atleast_2d(np.cov(sums)) / steps, float(np.sqrt(2 / (sums.shape[1] - 1)))
+        noise = _td_noise(problem, edge_lambdas(problem, traces)[0], limit.theta)
+        return linear, _Noise(np.kron(np.outer(dynamics.shares, dynamics.shares), noise), 0.0)
+    assert aim.form is not None
+    sums, steps = estimation.long_sums(problem, traces, _AtTheLimit(aim.form, limit.theta, limit.x))
+    return linear, _Noise(np.atleast_2d(np.cov(sums)) / steps, float(np.sqrt(2 / (sums.shape[1] - 1))))
 
 
 def _td_noise(problem: Problem, lam: np.ndarray, theta: np.ndarray) -> np.ndarray:
@@ -98,20 +132,13 @@ def _td_noise(problem: Problem, lam: np.ndarray, theta: np.ndarray) -> np.ndarra
     return half + half.T
 
 
-class _Frozen(NamedTuple):
-    """An algorithm held at given iterates, whose state also sums its directions."""
+class _AtTheLimit(Part):
+    """The directions of θ and x, joined, with the iterates held still."""
 
-    algorithm: Any
-    theta: Any
-    x: Any
+    form: Form
+    theta: np.ndarray
+    x: np.ndarray
 
-    def init(self, features: Array, state: Array, interest: Array) -> Any:
-        first = self.algorithm.init(features, state, interest)._replace(theta=self.theta, x=self.x)
-        return first, jnp.zeros((2 * len(features), 1))
-
-    def step(self, state: Any, transition: Transition) -> Any:
-        held, sums = state
-        traces, z = self.algorithm.traces.step(held.traces, transition)
-        directions = (self.algorithm.theta_direction(z, held), self.algorithm.x_direction(z, held))
-        added = jnp.concatenate([sum((c * v for c, v in terms), jnp.zeros_like(z.phi)) for terms in directions])
-        return held._replace(traces=traces, extra=self.algorithm.update(held, z).extra), sums + added
+    def keep(self, z: Sample, state: Array) -> Array:
+        directions = self.form.terms(z, jnp.asarray(self.theta), jnp.asarray(self.x))
+        return jnp.concatenate([add_terms(jnp.zeros_like(z.phi), terms) for terms in directions])

@@ -10,6 +10,8 @@ import scipy.linalg
 import scipy.sparse
 from scipy.sparse.linalg import LinearOperator, gmres
 
+from gtdjax.theory.gaps import NotCovered
+
 DENSE_UNKNOWNS = 400
 MAX_ITERATIONS = 1500
 SUBSPACE = 48
@@ -194,7 +196,7 @@ def _fixed_point(
         # With tiny stepsizes, rounding stops the progress a little earlier.
         if error <= 1e-11 * scale or (error > before / 2 and error <= 1e-5 * scale):
             return solution.reshape(forcing.shape)
-    raise ArithmeticError("the stationary moments did not converge; estimate them with gtdjax.limits.study")
+    raise NotCovered("the stationary moments did not converge; estimate them with gtdjax.limits.study")
 
 
 def _rightmost_eigenvalue(
@@ -234,4 +236,4 @@ def _rightmost_eigenvalue(
             kept = scipy.linalg.orth(np.hstack([best.real, best.imag])).T
             count = len(kept)
             basis[:count], images[:count], small[:count, :count] = kept @ basis, kept @ images, kept @ small @ kept.T
-    raise ArithmeticError("the spectral radius did not converge; estimate stability with gtdjax.limits.study")
+    raise NotCovered("the spectral radius did not converge; estimate stability with gtdjax.limits.study")

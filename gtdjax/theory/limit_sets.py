@@ -6,10 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import scipy.optimize
 
-from gtdjax.rules.algorithm import Evaluator
-from gtdjax.rules.gtd import GTDa
 from gtdjax.theory import penalties
+from gtdjax.theory.dynamics import Dynamics, affine
 from gtdjax.theory.fields import Field
+from gtdjax.theory.forms import not_covered
+from gtdjax.theory.gaps import NotCovered
+from gtdjax.theory.host import on_host
+from gtdjax.theory.subject import Aim
 
 SINGULAR = 1e-12
 
@@ -23,104 +26,90 @@ class LimitSet(NamedTuple):
     x: np.ndarray
 
 
-class Dynamics(NamedTuple):
-    """With r = Aθ + b, the mean directions are P·r + Q·x for θ and r − G·x for x. G is zero if there is no x."""
-
-    A: np.ndarray
-    b: np.ndarray
-    P: np.ndarray
-    Q: np.ndarray
-    G: np.ndarray
-    whiten: np.ndarray
-
-    @classmethod
-    def of(cls, algorithm: Evaluator, field: Field) -> "Dynamics":
-        m, identity = field.raw, np.eye(field.basis.span.shape[1])
-        P = algorithm.mean_directions(m, identity, 0 * identity)[0]
-        Q, decay = algorithm.mean_directions(m, 0 * identity, identity)
-        return cls(m.A, m.b, P, Q, -decay, field.basis.whiten)
-
-    def tracker(self, pressure: float = 0.0) -> np.ndarray:
-        """The map from r to the x at which x rests, when its ball pushes back with ``pressure`` · x."""
-        decay = self.G + pressure * np.eye(len(self.G))
-        return self.whiten.T @ np.linalg.pinv(self.whiten @ decay @ self.whiten.T) @ self.whiten
-
-    def slow_gain(self, pressure: float = 0.0) -> np.ndarray:
-        """The map from r to the direction of θ, once x is at rest."""
-        return self.P + self.Q @ self.tracker(pressure)
-
-
-def limit_set(algorithm: Evaluator, field: Field) -> LimitSet:
-    """Θ_opt (3.17), the saddle points of (4.31) if the x-ball binds, or the TD fixed points.
-
-    For a user's algorithm that does not state its mean directions, it is Θ_opt.
-    """
-    if field.leaves_span:
-        raise ValueError(
-            "trace_clip moves traces out of the span of the features, which breaks (3.51) and leaves no known limit; "
-            "clip by rescaling, or use independent features"
-        )
-    dynamics, radius = (
-        Dynamics.of(algorithm if algorithm.has_mean_directions else GTDa(0, 0), field),
-        algorithm.aim.x_radius,
-    )
-    found = _rest(algorithm, field, dynamics, 0.0)
+def limit_set(aim: Aim, field: Field, dynamics: Dynamics) -> LimitSet:
+    """Θ_opt (3.17), the saddle points of (4.31) if the x-ball binds, or the rule's own fixed points."""
+    found = _rest(aim, field, dynamics, 0.0)
+    radius = aim.x_radius
     if radius is None or np.linalg.norm(found.x) <= radius:
         return found
 
     def excess(pressure: float) -> float:
-        return float(np.linalg.norm(_rest(algorithm, field, dynamics, pressure).x) - radius)
+        return float(np.linalg.norm(_rest(aim, field, dynamics, pressure).x) - radius)
 
-    return _rest(algorithm, field, dynamics, _least_multiplier(excess, float(np.linalg.norm(dynamics.G, 2))))
+    return _rest(aim, field, dynamics, _least_multiplier(excess, float(np.linalg.norm(dynamics.G, 2))))
 
 
-def _rest(algorithm: Evaluator, field: Field, dynamics: Dynamics, pressure: float) -> LimitSet:
-    gain, regularizer = dynamics.slow_gain(pressure), algorithm.regularizer
-    M, c = gain @ dynamics.A, gain @ dynamics.b
-    theta, null = least_squares(field)
-    if penalties.ridge_weight(regularizer) != 0:
-        try:
-            theta = penalties.balance(M, c, regularizer)
-            null = penalties.flat_directions(regularizer, theta, null)
-        except ValueError:
-            if algorithm.aim.theta_radius is None:
-                raise
-            # J + p may have no minimum but on the ball.
-            theta, null = np.full(len(c), np.inf), null[:0]
-    elif len(null) > len(field.basis.null) and np.linalg.norm(M @ theta + c) > 1e-9 * np.linalg.norm(c):
-        # Aθ + b = 0 has no solution, and this algorithm weighs the residual otherwise than J does.
-        theta = np.linalg.lstsq(M, -c, rcond=SINGULAR)[0]
-    theta = theta - null.T @ (null @ theta) if len(null) else theta
-
-    excess, radius = _constraint(algorithm), algorithm.aim.theta_radius
-    slack = np.sqrt(max(radius**2 - theta @ theta, 0)) if radius is not None else np.inf
+def _rest(aim: Aim, field: Field, dynamics: Dynamics, pressure: float) -> LimitSet:
+    slow = dynamics.slow(pressure)
+    M = slow[:, :-1]
+    c = slow[:, -1]
+    theta, null = _free_rest(aim, field, dynamics, M, c)
+    excess = _constraint(aim)
+    radius = aim.theta_radius
+    slack = np.inf if radius is None else np.sqrt(max(float(radius) ** 2 - theta @ theta, 0))
     if excess(theta) > 0 and not (radius is None and _meets(excess, theta, null)):
         # On the boundary of a ball or a level set, the reflection is a multiple of θ (Section 4.1.1).
         def pushed(multiplier: float) -> np.ndarray:
-            return penalties.balance(M - multiplier * np.eye(len(c)), c, regularizer)
+            return penalties.balance(M - multiplier * np.eye(len(c)), c, aim.regularizer)
 
         theta = pushed(_least_multiplier(lambda mu: excess(pushed(mu)), 2 * float(np.linalg.norm(M, 2))))
-        null, slack = null[:0], 0.0
-    return LimitSet(theta, null, slack, dynamics.tracker(pressure) @ (dynamics.A @ theta + dynamics.b))
+        null = null[:0]
+        slack = 0.0
+    return LimitSet(theta, null, slack, dynamics.tracker(pressure) @ affine(dynamics.pull, theta))
+
+
+def _free_rest(
+    aim: Aim, field: Field, dynamics: Dynamics, M: np.ndarray, c: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The least-norm θ with Mθ + c = ∇p(θ), and the directions along which the solutions extend."""
+    # The field's own factors keep the digits that M, which may hold A twice, has lost.
+    theta, null = least_squares(field) if dynamics.rests_at_td_solution else _zeros_of(M, c, field)
+    if penalties.ridge_weight(aim.regularizer) != 0:
+        try:
+            theta = penalties.balance(M, c, aim.regularizer)
+            null = penalties.flat_directions(aim.regularizer, theta, null)
+        except NotCovered:
+            if aim.theta_radius is None:
+                raise
+            # J + p may have no minimum but on the ball.
+            return np.full(len(c), np.inf), null[:0]
+    elif len(null) > len(field.basis.null) and np.linalg.norm(M @ theta + c) > 1e-9 * np.linalg.norm(c):
+        if not dynamics.rests_at_td_solution:
+            raise not_covered(aim.name, "its mean direction is nowhere zero")
+        # Aθ + b = 0 has no solution, and this algorithm weighs the residual otherwise than J does.
+        theta = np.linalg.lstsq(M, -c, rcond=SINGULAR)[0]
+    return (theta - null.T @ (null @ theta) if len(null) else theta), null
+
+
+def _zeros_of(M: np.ndarray, c: np.ndarray, field: Field) -> tuple[np.ndarray, np.ndarray]:
+    """A least-squares solution of Mθ + c = 0, and orthonormal rows that span the null space of M."""
+    scaling = np.vstack([field.basis.whiten, field.basis.null / field.basis.scales[0]])
+    left, values, right = np.linalg.svd(scaling @ M @ scaling.T)
+    kept = values > SINGULAR * values[0]
+    theta = -scaling.T @ right[kept].T @ (left[:, kept].T @ scaling @ c / values[kept])
+    return theta, np.linalg.qr((right[~kept] @ scaling).T)[0].T
 
 
 def least_squares(field: Field) -> tuple[np.ndarray, np.ndarray]:
     """A minimiser of J, and orthonormal rows that span the directions in which J is flat."""
     left, values, right = np.linalg.svd(field.A)
-    kept, whiten = values > SINGULAR * max(values[0], 1), field.basis.whiten
+    kept = values > SINGULAR * max(values[0], 1)
+    whiten = field.basis.whiten
     theta = -whiten.T @ right[kept].T @ (left[:, kept].T @ field.b / values[kept])
     return theta, np.vstack([field.basis.null, np.linalg.qr((right[~kept] @ whiten).T)[0].T])
 
 
-_mirror_value = penalties.on_host(lambda mirror, theta: mirror.evaluate(mirror.to_dual(theta))[0])
+_mirror_value = on_host(lambda mirror, theta: mirror.evaluate(mirror.to_dual(theta))[0])
 
 
-def _constraint(algorithm: Evaluator) -> Callable[[np.ndarray], float]:
+def _constraint(aim: Aim) -> Callable[[np.ndarray], float]:
     """A function of θ that is positive outside the constraint set."""
-    radius, mirror, _ = algorithm.aim
+    radius = aim.theta_radius
+    mirror = aim.mirror
     if mirror is not None and mirror.level is not None and mirror.level < np.inf:
-        return lambda theta: float(_mirror_value(mirror, theta)) - mirror.level
-    return lambda theta: -1.0 if radius is None else float(np.linalg.norm(theta)) - radius
+        level = float(mirror.level)
+        return lambda theta: float(_mirror_value(mirror, theta)) - level
+    return lambda theta: -1.0 if radius is None else float(np.linalg.norm(theta) - radius)
 
 
 def _meets(excess: Callable[[np.ndarray], float], theta: np.ndarray, null: np.ndarray) -> bool:

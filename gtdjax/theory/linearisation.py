@@ -1,26 +1,16 @@
 """The mean dynamics near the limit, which set the rate of convergence and the stationary spread."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import scipy.linalg
 
-from gtdjax.rules.linear import LinearAlgorithm
-from gtdjax.rules.stepsizes import Schedule
+from gtdjax.rules.iterates import Iterates
 from gtdjax.theory import penalties
-from gtdjax.theory.fields import Field
-from gtdjax.theory.limit_sets import Dynamics, LimitSet
-
-
-def constant_stepsizes(algorithm: Any, purpose: str) -> tuple[Any, Any]:
-    """α and β, which is None if there is no x. Either may be swept."""
-    if not isinstance(algorithm, LinearAlgorithm):
-        raise ValueError(f"{purpose} needs an algorithm with stepsizes; {type(algorithm).__name__} has none")
-    alpha, beta, eta = algorithm.alpha, getattr(algorithm, "beta", None), getattr(algorithm, "eta", None)
-    if isinstance(alpha, Schedule) or isinstance(beta, Schedule) or algorithm.optimizer is not None:
-        raise ValueError(f"{purpose} needs constant stepsizes and no optimizer; use simulate for schedules")
-    return alpha, beta if eta is None else alpha * eta
+from gtdjax.theory.dynamics import Dynamics, affine
+from gtdjax.theory.host import on_host
+from gtdjax.theory.limit_sets import LimitSet
 
 
 class Linearisation(NamedTuple):
@@ -46,29 +36,30 @@ class Linearisation(NamedTuple):
         return -float(np.linalg.eigvals(self.generator(alpha, beta)).real.max(initial=-np.inf))
 
 
-_mirror_slope = penalties.on_host(
-    lambda mirror, theta: jax.jacfwd(lambda v: mirror.evaluate(v)[1])(mirror.to_dual(theta))
-)
+_mirror_slope = on_host(lambda mirror, theta: jax.jacfwd(lambda v: mirror.evaluate(v)[1])(mirror.to_dual(theta)))
 
 
-def linearise(algorithm: Any, field: Field, limit: LimitSet) -> Linearisation:
-    dynamics, size = Dynamics.of(algorithm, field), len(limit.theta)
-    residual = dynamics.A @ limit.theta + dynamics.b
-    own, push = dynamics.P @ dynamics.A, dynamics.P @ residual + dynamics.Q @ limit.x
-    if algorithm.regularizer is not None:
-        own = own - np.nan_to_num(penalties.hessian(algorithm.regularizer, limit.theta), nan=1e12, posinf=1e12)
-        push = push - penalties.gradient(algorithm.regularizer, limit.theta)
-    scale = float(np.linalg.norm(dynamics.b) + np.linalg.norm(dynamics.A) * np.linalg.norm(limit.theta))
+def linearise(iterates: Iterates, dynamics: Dynamics, limit: LimitSet) -> Linearisation:
+    size = len(limit.theta)
+    own = dynamics.drive[:, :-1]
+    push = affine(dynamics.drive, limit.theta) + dynamics.Q @ limit.x
+    if iterates.regularizer is not None:
+        own = own - np.nan_to_num(penalties.hessian(iterates.regularizer, limit.theta), nan=1e12, posinf=1e12)
+        push = push - penalties.gradient(iterates.regularizer, limit.theta)
+    scale = max(
+        float(np.linalg.norm(each[:, -1]) + np.linalg.norm(each[:, :-1]) * np.linalg.norm(limit.theta))
+        for each in (dynamics.drive, dynamics.pull)
+    )
     theta_rows, theta_binds = _reflected(np.hstack([own, dynamics.Q]), 0, limit.theta, push, scale)
-    x_push = residual - dynamics.G @ limit.x if dynamics.G.any() else 0 * residual
-    x_rows, x_binds = _reflected(np.hstack([dynamics.A, -dynamics.G]), size, limit.x, x_push, scale)
-    if algorithm.mirror is not None:
-        theta_rows = np.nan_to_num(_mirror_slope(algorithm.mirror, limit.theta), nan=0.0, posinf=1e12) @ theta_rows
+    x_push = affine(dynamics.pull, limit.theta) - dynamics.G @ limit.x
+    x_rows, x_binds = _reflected(np.hstack([dynamics.pull[:, :-1], -dynamics.G]), size, limit.x, x_push, scale)
+    if (mirror := iterates.theta.mirror) is not None:
+        theta_rows = np.nan_to_num(_mirror_slope(mirror, limit.theta), nan=0.0, posinf=1e12) @ theta_rows
 
     # On a boundary, the constraint holds the iterate's radial part still.
     theta_frame = _complement([*limit.null, *([limit.theta] if theta_binds else [])], size)
-    x_frame = _complement([*field.basis.null, *([limit.x] if x_binds else [])], size)[: None if dynamics.G.any() else 0]
-    frame = scipy.linalg.block_diag(theta_frame, x_frame)
+    x_frame = _complement([*dynamics.basis.null, *([limit.x] if x_binds else [])], size)
+    frame = scipy.linalg.block_diag(theta_frame, x_frame if dynamics.G.any() else x_frame[:0])
     jacobian = frame @ np.vstack([theta_rows, x_rows]) @ frame.T
     return Linearisation(frame, jacobian, np.arange(len(frame)) < len(theta_frame), theta_binds or x_binds)
 

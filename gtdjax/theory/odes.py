@@ -5,6 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy.integrate import cumulative_trapezoid, solve_ivp
 
+from gtdjax.theory.gaps import NotCovered
+
 STIFFNESS = 1e5
 """How much faster than the dynamics a boundary acts. A path is off by about its inverse as it meets one."""
 
@@ -47,7 +49,7 @@ def integrate(
         velocity, (0, distinct[-1]), start, "LSODA", distinct, events=overflows, rtol=tolerance, atol=tolerance / 100
     )
     if solved.status < 0:
-        raise ValueError(f"the mean ODE could not be integrated ({solved.message}); try kind='discrete'")
+        raise NotCovered(f"the mean ODE could not be integrated ({solved.message}); try kind='discrete'")
     path = np.full((len(distinct), len(start)), np.inf)
     path[: len(solved.t)] = np.transpose(solved.y).reshape(-1, len(start))
     return path[positions]

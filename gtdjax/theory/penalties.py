@@ -1,51 +1,40 @@
 """Solving Mθ + c = ∇p(θ), for a regulariser p."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 import scipy.linalg
 
-from gtdjax.rules import regularizers
+from gtdjax.rules.regularizers import Regularizer
+from gtdjax.theory.gaps import NotCovered
+from gtdjax.theory.host import on_host
 
 NEWTON_STEPS = 300
-
-
-def on_host(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A JAX function, compiled, that computes in float64 on the CPU and returns NumPy arrays."""
-    compiled = jax.jit(function)
-
-    def call(*arguments: Any) -> Any:
-        with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
-            return jax.tree.map(np.asarray, compiled(*arguments))
-
-    return call
-
 
 gradient = on_host(lambda regularizer, theta: regularizer.gradient(theta))
 hessian = on_host(lambda regularizer, theta: jax.jacfwd(regularizer.gradient)(theta))
 
 
-def ridge_weight(regularizer: Any) -> float | None:
-    """The w for which p = ½w‖θ‖², or None if p is not of that form."""
+def ridge_weight(regularizer: Regularizer | None) -> float | None:
+    """The w for which p = ½w‖θ‖², or None if p is not known to be of that form."""
     if regularizer is None:
         return 0.0
-    if isinstance(regularizer, regularizers.Ridge):
-        return regularizer.weight
-    if isinstance(regularizer, regularizers.Power) and (regularizer.weight == 0 or regularizer.exponent == 2):
-        return 2 * regularizer.weight
-    return None
+    if regularizer.power_law is None:
+        return None
+    weight, exponent = regularizer.power_law
+    return float(weight) if weight == 0 or exponent == 2 else None
 
 
-def balance(M: np.ndarray, c: np.ndarray, regularizer: Any) -> np.ndarray:
+def balance(M: np.ndarray, c: np.ndarray, regularizer: Regularizer | None) -> np.ndarray:
     """A θ with Mθ + c = ∇p(θ)."""
     identity = np.eye(len(c))
     if (weight := ridge_weight(regularizer)) is not None:
         return np.linalg.lstsq(weight * identity - M, c)[0]
-    if isinstance(regularizer, regularizers.Power):
+    if regularizer is not None and regularizer.power_law is not None:
         # ∇p has infinite slope at 0, but its inverse is smooth, so solve for u = ∇p(θ).
-        scale, exponent = regularizer.weight * regularizer.exponent, 1 / (regularizer.exponent - 1)
+        scale, power = map(float, regularizer.power_law)
+        exponent = 1 / (power - 1)
 
         def theta(u: np.ndarray) -> np.ndarray:
             return np.sign(u) * np.abs(u / scale) ** exponent
@@ -62,13 +51,16 @@ def balance(M: np.ndarray, c: np.ndarray, regularizer: Any) -> np.ndarray:
     )
 
 
-def _newton(function: Callable[..., Any], jacobian: Callable[..., Any], point: np.ndarray, scale: float) -> np.ndarray:
+def _newton(
+    function: Callable[..., np.ndarray], jacobian: Callable[..., np.ndarray], point: np.ndarray, scale: float
+) -> np.ndarray:
     def size(point: np.ndarray) -> float:
         with np.errstate(over="ignore", invalid="ignore"):
             return float(np.nan_to_num(np.linalg.norm(function(point)), nan=np.inf))
 
     for _ in range(NEWTON_STEPS):
-        error, slope = size(point), jacobian(point)
+        error = size(point)
+        slope = jacobian(point)
         # Scaling the columns keeps a steep coordinate from hiding the others.
         norms = np.maximum(np.linalg.norm(slope, axis=0), 1e-10 * np.abs(slope).max(initial=1e-290).clip(max=1))
         step = -np.linalg.lstsq(slope / norms, function(point))[0] / norms
@@ -77,15 +69,15 @@ def _newton(function: Callable[..., Any], jacobian: Callable[..., Any], point: n
             break
         point = point + length * step
     if size(point) > 1e-7 * scale + 1e-14:
-        raise ValueError("no optimum of J + p was found: regularizer must be convex and differentiable")
+        raise NotCovered("no optimum of J + p was found: regularizer must be convex and differentiable")
     return point
 
 
-def flat_directions(regularizer: Any, theta: np.ndarray, null: np.ndarray) -> np.ndarray:
+def flat_directions(regularizer: Regularizer | None, theta: np.ndarray, null: np.ndarray) -> np.ndarray:
     """The orthonormal directions among the rows of ``null`` along which p is flat too."""
-    if ridge_weight(regularizer) == 0:
+    if regularizer is None or ridge_weight(regularizer) == 0:
         return null
-    if isinstance(regularizer, regularizers.Ridge | regularizers.Power) or not len(null):
+    if regularizer.power_law is not None or not len(null):
         return null[:0]
     reach = 1 + np.linalg.norm(theta)
     curvature = np.nan_to_num(hessian(regularizer, theta), nan=1.0, posinf=1.0, neginf=1.0)

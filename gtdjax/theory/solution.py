@@ -2,35 +2,34 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
+import jax
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from gtdjax.core.checks import real_array, whole
 from gtdjax.core.sweeps import Sweep, select
-from gtdjax.problems.instances import Instances
 from gtdjax.problems.problem import Problem
-from gtdjax.rules.algorithm import Evaluator
-from gtdjax.theory import fields, penalties
+from gtdjax.rules.learner import Learner
+from gtdjax.theory import dynamics, fields, spelling
 from gtdjax.theory.basis import value_error_map
+from gtdjax.theory.dynamics import Dynamics
 from gtdjax.theory.fields import Field
-from gtdjax.theory.limit_sets import Dynamics, LimitSet, limit_set
+from gtdjax.theory.host import on_host
+from gtdjax.theory.limit_sets import LimitSet, limit_set
+from gtdjax.theory.subject import Aim, Problems, Seeds, Subject
 
-
-def bound_evaluator(problem: Any, algorithm: Any, seeds: Any = None) -> tuple[Instances, Any]:
-    """The checked arguments of a function of the theory."""
-    if not isinstance(algorithm, Evaluator):
-        raise ValueError(f"algorithm must be one algorithm that evaluates a policy, such as GTDb; got {algorithm!r}")
-    Sweep.of_settings(algorithm)
-    instances = Instances.of(problem, seeds, Problem)
-    return instances, algorithm._bind(instances)
+Cell: TypeAlias = dict[str, int]
 
 
 def solve(
-    problem: Any, algorithm: Evaluator, *, seeds: Any = None, samples: int = fields.DEFAULT_SAMPLES
+    problem: Problems, algorithm: Learner, *, seeds: Seeds = None, samples: int = fields.DEFAULT_SAMPLES
 ) -> "Solution":
     """The mean field of an algorithm on a problem, and the set that it aims at.
+
+    Both come from the rule's own directions. A rule that has no affine mean field raises ``NotCovered``.
 
     Args:
         problem: a ``Problem``, or a function from a seed to one, which needs ``seeds``.
@@ -40,9 +39,16 @@ def solve(
     >>> solve(gj.problems.two_state(), gj.GTDb(0.01, eta=4)).theta.values.round(7)
     array([-1.4705882])
     """
-    solution = Solution(*bound_evaluator(problem, algorithm, seeds), whole("samples", samples, 1))
+    solution = Solution(Subject.of(problem, algorithm, seeds), whole("samples", samples, 1))
     _ = solution.theta
     return solution
+
+
+def dynamics_of(problem: Problem, aim: Aim, field: Field, samples: int = fields.DEFAULT_SAMPLES) -> Dynamics:
+    """Of one setting. Without a form they are those of GTDa, which descends J."""
+    if aim.form is None:
+        return dynamics.spelt(spelling.YU_RULES["GTDa"], field)
+    return dynamics.derive(problem, aim.traces, aim.form, field, samples)
 
 
 class Solution:
@@ -53,47 +59,79 @@ class Solution:
     If ``estimated``, ``A_se``, ``b_se`` and ``theta_se`` are standard errors; otherwise they are zero.
     """
 
-    def __init__(self, instances: Instances, algorithm: Evaluator, samples: int = fields.DEFAULT_SAMPLES) -> None:
-        self._instances, self._algorithm, self._samples = instances, algorithm.limit_settings(), samples
-        self._field_sweep = instances.sweep(self._algorithm.traces)
-        self._sweep = instances.sweep(self._algorithm)
+    def __init__(self, subject: Subject, samples: int = fields.DEFAULT_SAMPLES, of_rule: bool = True) -> None:
+        """Unless ``of_rule``, the set is the minimisers of J + p, whatever the rule."""
+        self._subject = subject
+        self._instances = subject.instances
+        self._traces = subject.description.traces
+        self._samples = samples
+        self._of_rule = of_rule
+        self._field_sweep = subject.sweep_of(self._traces)
 
     @property
     def estimated(self) -> bool:
         """Whether the mean field has no closed form: λ depends on the trace, or the trace is clipped."""
-        return not self._algorithm.traces.edge_only or self._algorithm.trace_clip is not None
+        return not self._traces.has_closed_form
 
     @functools.cached_property
     def unbiased(self) -> "Solution":
-        if self._algorithm.trace_clip is None:
+        if self._traces.clip is None:
             return self
-        return Solution(self._instances, self._algorithm._with(trace_clip=None), self._samples)
+        return Solution(self._subject.with_traces(self._traces._with(clip=None)), self._samples, self._of_rule)
+
+    @property
+    def minimisers(self) -> "Solution":
+        """The same mean field, with the minimisers of J + p within the constraints as the set."""
+        return Solution(self._subject, self._samples, of_rule=False)
+
+    @functools.cached_property
+    def _aim(self) -> Aim:
+        return self._subject.aim if self._of_rule else self._subject.minimisers
+
+    @functools.cached_property
+    def _sweep(self) -> Sweep:
+        return self._subject.sweep_of(self._aim)
 
     @functools.cached_property
     def _fields(self) -> dict[tuple[int, ...], Field]:
-        algorithm = self._algorithm
         return {
-            tuple(cell.values()): fields.field(
-                self._instances.at(cell), select(algorithm.traces, cell), self._samples, algorithm.uses_behavior_trace
-            )
+            tuple(cell.values()): fields.field(self._instances.at(cell), select(self._traces, cell), self._samples)
             for cell in self._field_sweep.cells()
         }
 
-    def field_at(self, cell: dict[str, int]) -> Field:
+    def field_at(self, cell: Cell) -> Field:
         return self._fields[tuple(cell[dim] for dim in self._field_sweep.dims)]
 
     @functools.cached_property
-    def _sets(self) -> dict[tuple[int, ...], LimitSet]:
-        cells = self._sweep.cells()
-        return {tuple(cell.values()): limit_set(select(self._algorithm, cell), self.field_at(cell)) for cell in cells}
+    def _rule_sweep(self) -> Sweep:
+        return self._subject.sweep_of((self._traces, self._aim.form))
 
-    def set_at(self, cell: dict[str, int]) -> LimitSet:
+    @functools.cached_property
+    def _dynamics(self) -> dict[tuple[int, ...], Dynamics]:
+        return {
+            tuple(cell.values()): dynamics_of(
+                self._instances.at(cell), select(self._aim, cell), self.field_at(cell), self._samples
+            )
+            for cell in self._rule_sweep.cells()
+        }
+
+    def dynamics_at(self, cell: Cell) -> Dynamics:
+        return self._dynamics[tuple(cell[dim] for dim in self._rule_sweep.dims)]
+
+    @functools.cached_property
+    def _sets(self) -> dict[tuple[int, ...], LimitSet]:
+        return {
+            tuple(cell.values()): limit_set(select(self._aim, cell), self.field_at(cell), self.dynamics_at(cell))
+            for cell in self._sweep.cells()
+        }
+
+    def set_at(self, cell: Cell) -> LimitSet:
         return self._sets[tuple(cell[dim] for dim in self._sweep.dims)]
 
-    def _by_problem(self, value: Callable[[Problem], Any], *dims: str) -> xr.DataArray:
+    def _by_problem(self, value: Callable[[Problem], np.ndarray], *dims: str) -> xr.DataArray:
         return self._instances.sweep().stack(map(value, self._instances.problems), *dims)
 
-    def _by_field(self, value: Callable[[Field], Any], *dims: str) -> xr.DataArray:
+    def _by_field(self, value: Callable[[Field], np.ndarray], *dims: str) -> xr.DataArray:
         return self._field_sweep.stack(map(value, self._fields.values()), *dims)
 
     def _by_set(self, name: str, *dims: str) -> xr.DataArray:
@@ -152,15 +190,21 @@ class Solution:
 
     @functools.cached_property
     def theta_se(self) -> xr.DataArray:
-        def error(cell: dict[str, int]) -> np.ndarray:
-            return _error(self.field_at(cell), lambda each: limit_set(select(self._algorithm, cell), each).theta)
+        def error(cell: Cell) -> np.ndarray:
+            aim = select(self._aim, cell)
+            resamples = self.field_at(cell).resamples
+            if not resamples:
+                return 0 * self.set_at(cell).theta
+            problem = self._instances.at(cell)
+            moves = self.dynamics_at(cell).resamples or [dynamics_of(problem, aim, each) for each in resamples]
+            return fields.standard_error([limit_set(aim, *each).theta for each in zip(resamples, moves, strict=True)])
 
         return self._sweep.stack(map(error, self._sweep.cells()), "feature")
 
     @functools.cached_property
     def bellman_error_map(self) -> xr.DataArray:
         """An upper triangular M with RMSPBE = ‖M(θ, 1)‖."""
-        return self._by_field(lambda field: np.linalg.qr(field.error_map, mode="r"), "component", "feature")
+        return self._by_field(lambda field: np.linalg.qr(field.error_map).R, "component", "feature")
 
     @functools.cached_property
     def value_error_map(self) -> xr.DataArray:
@@ -171,29 +215,29 @@ class Solution:
     def tracking_map(self) -> xr.DataArray:
         """M with x_θ = M(θ, 1): the point that x tracks, equation (2.6)."""
 
-        def tracking(cell: dict[str, int]) -> np.ndarray:
-            dynamics = Dynamics.of(select(self._algorithm, cell), self.field_at(cell))
-            return dynamics.tracker() @ np.column_stack([dynamics.A, dynamics.b])
+        def tracking(cell: Cell) -> np.ndarray:
+            found = self.dynamics_at(cell)
+            return found.tracker() @ found.pull
 
         return self._sweep.stack(map(tracking, self._sweep.cells()), "component", "feature")
 
-    def rmspbe(self, theta: Any) -> xr.DataArray:
+    def rmspbe(self, theta: ArrayLike) -> xr.DataArray:
         """√(2J(θ)). ``theta`` is a DataArray with a ``feature`` dimension, or an array (…, d)."""
         return self._measure(theta, lambda theta: _affine_norm(self.bellman_error_map, theta))
 
-    def rmsve(self, theta: Any) -> xr.DataArray:
+    def rmsve(self, theta: ArrayLike) -> xr.DataArray:
         """The root mean squared error of Φθ from v_π, weighted by ξ · interest."""
         return self._measure(theta, lambda theta: _affine_norm(self.value_error_map, theta))
 
-    def objective(self, theta: Any) -> xr.DataArray:
+    def objective(self, theta: ArrayLike) -> xr.DataArray:
         """J(θ) + p(θ), with J from (2.4)."""
         return self._measure(theta, lambda theta: _affine_norm(self.bellman_error_map, theta) ** 2 / 2 + self._p(theta))
 
-    def project(self, theta: Any) -> xr.DataArray:
+    def project(self, theta: ArrayLike) -> xr.DataArray:
         """The point of the set that is nearest to θ."""
         return self._measure(theta, self._nearest).transpose(..., "feature")
 
-    def distance(self, theta: Any) -> xr.DataArray:
+    def distance(self, theta: ArrayLike) -> xr.DataArray:
         """The Euclidean distance from θ to the set."""
         return self._measure(theta, lambda theta: _norm(theta - self._nearest(theta), "feature"))
 
@@ -204,8 +248,8 @@ class Solution:
         along = along * (slack / reach).where(reach > slack, 1)
         return xr.dot(along, null, dim="component") + _lined_up(self.theta, theta)
 
-    def _p(self, theta: xr.DataArray) -> Any:
-        if (regularizer := self._algorithm.regularizer) is None:
+    def _p(self, theta: xr.DataArray) -> xr.DataArray | float:
+        if (regularizer := self._subject.description.iterates.regularizer) is None:
             return 0.0
         sweep = Sweep.of(regularizer)
         cells = _lined_up(sweep.stack(range(sweep.size)), theta)
@@ -213,10 +257,10 @@ class Solution:
         points, values = theta.transpose(*cells.dims, "feature").values, np.zeros(cells.shape)
         for index, cell in enumerate(sweep.cells()):
             chosen = cells.values == index
-            values[chosen] = _penalty(select(regularizer, cell), points[chosen].T)
+            values[chosen] = _penalty(select(regularizer, cell), points[chosen])
         return cells.copy(data=values)
 
-    def _measure(self, theta: Any, function: Callable[[xr.DataArray], xr.DataArray]) -> xr.DataArray:
+    def _measure(self, theta: ArrayLike, function: Callable[[xr.DataArray], xr.DataArray]) -> xr.DataArray:
         size = self._instances.first.n_features
         if not isinstance(theta, xr.DataArray):
             values = np.atleast_1d(real_array("theta", theta))
@@ -229,7 +273,7 @@ class Solution:
         return result.where(np.isfinite(result), np.inf).transpose(*theta.dims, ..., missing_dims="ignore")
 
     def __repr__(self) -> str:
-        lines = [f"Solution for {type(self._algorithm).__name__} on {self._instances.first!r}"]
+        lines = [f"Solution for {self._subject.description.name} on {self._instances.first!r}"]
         if self._sweep.dims:
             lines.append(f"  axes: {', '.join(f'{name} ({len(labels)})' for name, labels in self._sweep.axes.items())}")
         else:
@@ -245,7 +289,7 @@ class Solution:
         return "\n".join([*lines, f"  mean field: {accuracy}"])
 
 
-_penalty = penalties.on_host(lambda regularizer, theta: regularizer(theta))
+_penalty = on_host(lambda regularizer, thetas: jax.vmap(regularizer)(thetas))
 
 
 def _error(field: Field, value: Callable[[Field], np.ndarray]) -> np.ndarray:

@@ -1,7 +1,5 @@
 """How heavy the tails of the traces are."""
 
-from typing import Any
-
 import numpy as np
 import scipy.optimize
 import xarray as xr
@@ -9,14 +7,16 @@ import xarray as xr
 from gtdjax.core.sweeps import select
 from gtdjax.problems import markov
 from gtdjax.problems.problem import Problem
-from gtdjax.rules.algorithm import Evaluator
 from gtdjax.rules.gtd import TD
+from gtdjax.rules.lambdas import Lambda
+from gtdjax.rules.learner import Learner
 from gtdjax.rules.traces import Traces
 from gtdjax.theory.fields import edge_lambdas
-from gtdjax.theory.solution import bound_evaluator
+from gtdjax.theory.gaps import NotCovered
+from gtdjax.theory.subject import Problems, Seeds, Subject
 
 
-def trace_tail_index(problem: Any, algorithm: Any, *, seeds: Any = None) -> xr.DataArray:
+def trace_tail_index(problem: Problems, algorithm: Learner | Lambda, *, seeds: Seeds = None) -> xr.DataArray:
     """The κ for which P(‖e‖ > t) falls like t^−κ. The traces have finite variance if κ > 2.
 
     It is the κ > 0 at which Σ P°(γλρ)^κ has spectral radius 1, and ``inf`` if there is none, as for bounded traces.
@@ -26,14 +26,14 @@ def trace_tail_index(problem: Any, algorithm: Any, *, seeds: Any = None) -> xr.D
     >>> round(float(trace_tail_index(gj.problems.four_loops(), 1.0)), 6)
     1.999202
     """
-    given = algorithm if isinstance(algorithm, Evaluator) else TD(0.0, lam=algorithm)
-    instances, bound = bound_evaluator(problem, given, seeds)
-    traces = bound.traces._with(clip=None)
-    sweep = instances.sweep(traces)
-    indices = [tail_index(instances.at(cell), select(traces, cell)) for cell in sweep.cells()]
+    given = algorithm if isinstance(algorithm, Learner) else TD(0.0, lam=algorithm)
+    subject = Subject.of(problem, given, seeds)
+    traces = subject.description.traces._with(clip=None)
+    sweep = subject.sweep_of(traces)
+    indices = [tail_index(subject.instances.at(cell), select(traces, cell)) for cell in sweep.cells()]
     if None in indices:
-        raise ValueError("the tail index of a user's λ rule is unknown; measure it with the statistic 'trace_tail'")
-    return sweep.stack(indices).rename("trace_tail_index")
+        raise NotCovered("the tail index of a user's λ rule is unknown; measure it with the statistic 'trace_tail'")
+    return sweep.stack(np.array(indices)).rename("trace_tail_index")
 
 
 def tail_index(problem: Problem, traces: Traces) -> float | None:

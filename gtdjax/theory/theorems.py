@@ -4,18 +4,17 @@ import dataclasses
 import functools
 import textwrap
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from gtdjax.core.sweeps import select
-from gtdjax.problems.instances import Instances
-from gtdjax.rules.gtd import TD, GTDa, GTDb
+from gtdjax.core.sweeps import Sweep, select
+from gtdjax.rules.learner import Learner
 from gtdjax.theory import conditions as c
-from gtdjax.theory import fields, tails
-from gtdjax.theory.conditions import Case, Condition, Finding
-from gtdjax.theory.limit_sets import Dynamics
-from gtdjax.theory.solution import bound_evaluator
+from gtdjax.theory import spelling, tails
+from gtdjax.theory.conditions import Case, Condition, Finding, Settings
+from gtdjax.theory.gaps import NotCovered
+from gtdjax.theory.subject import Aim, Problems, Seeds, Subject
 
 MEAN = "in mean and in probability"
 SMALL = "in probability, as the stepsizes shrink"
@@ -25,10 +24,18 @@ SURE = "almost surely"
 NEAR = "a neighbourhood of {}, which shrinks as K grows"
 
 
-class Theorem(NamedTuple):
-    """``concerns`` is given the rule's class and whether it is mirrored, biased and composite."""
+class Variant(NamedTuple):
+    """``rule`` names the rule of the report that a learner's update is, if any."""
 
-    concerns: Callable[[type, bool, bool, bool], bool]
+    rule: str | None
+    mirrored: bool
+    biased: bool
+    composite: bool
+    regularised: bool
+
+
+class Theorem(NamedTuple):
+    concerns: Callable[[Variant], bool]
     mode: str
     limit: str
     conditions: tuple[Condition, ...]
@@ -42,18 +49,23 @@ _MIRROR = (c.level_large_enough, c.x_ball_covers, c.unique_optimum)
 _SADDLE = "the saddle points of (4.31)"
 
 
-def _plain(*rules: type, biased: bool | None = False, composite: bool | None = None) -> Callable[..., bool]:
-    return lambda rule, m, b, parts: rule in rules and not m and biased in (None, b) and composite in (None, parts)
+GTDa, GTDb, TD = spelling.YU_RULES
 
 
-def _mirrored(rule: type, mirrored: bool, biased: bool, composite: bool) -> bool:
-    return rule in (GTDa, GTDb) and mirrored and not biased
+def _plain(*rules: str, biased: bool | None = False, composite: bool | None = None) -> Callable[[Variant], bool]:
+    return lambda v: (
+        v.rule in rules and not v.mirrored and biased in (None, v.biased) and composite in (None, v.composite)
+    )
 
 
-def theorems(algorithm: Any) -> dict[str, Theorem]:
-    x_ball = c.x_opt_inside if type(algorithm) is GTDa else c.x_ball_covers
-    biased = algorithm.trace_clip is not None
-    bias, near = (_BIASED, NEAR.format) if biased else ((), str)
+def _mirrored(variant: Variant) -> bool:
+    return variant.rule in (GTDa, GTDb) and variant.mirrored and not variant.biased
+
+
+def theorems(variant: Variant) -> dict[str, Theorem]:
+    x_ball = c.x_opt_inside if variant.rule == GTDa else c.x_ball_covers
+    bias = _BIASED if variant.biased else ()
+    near: Callable[[str], str] = NEAR.format if variant.biased else str
     first = _plain(GTDa, composite=False)
     return {
         "3.1": Theorem(first, MEAN, "Θ_opt", (*_GTD, c.diminishing, c.x_ball_covers)),
@@ -64,7 +76,7 @@ def theorems(algorithm: Any) -> dict[str, Theorem]:
         "3.6": Theorem(_plain(GTDa, GTDb, composite=True), WEAK, "Θ_opt", (*_TWO, c.x_ball_covers)),
         "4.1": Theorem(_mirrored, WEAK, "θ_opt", (*_TWO, *_MIRROR)),
         "4.2": Theorem(
-            lambda rule, mirrored, biased, composite: rule is TD and not biased and algorithm.regularizer is None,
+            lambda v: v.rule == TD and not v.biased and not v.regularised,
             WEAK,
             "θ_TD",
             (c.traces_ergodic, c.constrained, c.one_scale, c.negative_definite, c.level_large_enough),
@@ -130,7 +142,7 @@ class Report:
 _WORDS = {True: "holds", False: "fails", None: "not checked"}
 
 
-def check(problem: Any, algorithm: Any, *, seeds: Any = None) -> Report:
+def check(problem: Problems, algorithm: Learner, *, seeds: Seeds = None) -> Report:
     """Which of Theorems 3.1 to 5.5 apply, in which mode of convergence, and which conditions fail.
 
     >>> import gtdjax as gj
@@ -138,25 +150,49 @@ def check(problem: Any, algorithm: Any, *, seeds: Any = None) -> Report:
     >>> report.applies, report["3.2"].status
     (['4.3', '4.5'], 'fails')
     """
-    instances, bound = bound_evaluator(problem, algorithm, seeds)
-    rule = type(bound) if getattr(bound, "optimizer", None) is None else object
-    kind = (rule, bound.aim.mirror is not None, bound.trace_clip is not None, bound.traces.is_composite)
-    decide = functools.cache(functools.partial(_decide, instances, bound))
+    subject = Subject.of(problem, algorithm, seeds)
+    try:
+        aim = subject.aim
+        stability = _mean_stability
+    except NotCovered as gap:
+        aim = subject.minimisers
+        stability = _fact(f"Mean dynamics: not checked, since {gap}")
+    if subject.description.stepping == "by solving":
+        stability = _fact("Mean dynamics: none, since θ comes from a linear solve")
+    variant = _variant(subject, aim)
+    decide = functools.cache(functools.partial(_decide, subject, Settings(subject.description.iterates, aim)))
     verdicts = {}
-    for number, theorem in theorems(bound).items():
-        findings = {each.name: decide(each) for each in theorem.conditions} if theorem.concerns(*kind) else {}
+    for number, theorem in theorems(variant).items():
+        findings = {each.name: decide(each) for each in theorem.conditions} if theorem.concerns(variant) else {}
         outcomes = {finding.holds for finding in findings.values()}
         status = "fails" if False in outcomes else "not checked" if None in outcomes else "applies"
         verdicts[number] = Verdict(status if findings else "other algorithm", theorem.mode, theorem.limit, findings)
-    facts = tuple(decide(fact).text for fact in (_trace_variance, _mean_stability))
-    return Report(f"{algorithm!r} on {instances.first!r}", verdicts, facts)
+    facts = tuple(decide(fact).text for fact in (_trace_variance, stability))
+    return Report(f"{algorithm!r} on {subject.instances.first!r}", verdicts, facts)
 
 
-def _decide(instances: Instances, algorithm: Any, condition: Condition) -> Finding:
+def _variant(subject: Subject, aim: Aim) -> Variant:
+    theta = subject.description.iterates.theta
+    traces = aim.traces
+    rule = None
+    steps_plainly = subject.description.stepping == "exactly" and theta.optimizer is None
+    if aim.form is not None and steps_plainly and traces.emphasis is None:
+        rules = {spelling.rule_of_yu(select(aim.form, cell)) for cell in Sweep.of(aim.form).cells()}
+        rule = rules.pop() if len(rules) == 1 else None
+    return Variant(
+        rule, theta.mirror is not None, traces.clip is not None, traces.is_composite, aim.regularizer is not None
+    )
+
+
+def _decide(subject: Subject, settings: Settings, condition: Condition) -> Finding:
     """The worst finding over the settings."""
-    sweep, first = instances.sweep(condition.reads(algorithm)), dict.fromkeys(instances.sweep(algorithm).dims, 0)
+    sweep = subject.sweep_of(condition.reads(settings))
+    first = dict.fromkeys(subject.sweep.dims, 0)
     cells = list(sweep.cells())
-    findings = [condition.decide(Case(instances.at(cell), select(algorithm, first | cell))) for cell in cells]
+    findings = []
+    for cell in cells:
+        one = select(settings, first | cell)
+        findings.append(condition.decide(Case(subject.instances.at(cell), one.iterates, one.aim)))
     findings = [Finding(None if holds is None else bool(holds), text) for holds, text in findings]
     worst = min(range(len(cells)), key=lambda index: [False, None, True].index(findings[index].holds))
     holds, text = findings[worst]
@@ -168,7 +204,7 @@ def _decide(instances: Instances, algorithm: Any, condition: Condition) -> Findi
 
 
 def _describe_traces(case: Case) -> Finding:
-    index = tails.tail_index(case.problem, case.algorithm.traces)
+    index = tails.tail_index(case.problem, case.traces)
     if index is None:
         return Finding(None, "Traces: the tail of a user's λ rule is not checked")
     tail = "no heavy tail" if index == np.inf else f"tail index {index:.6g}"
@@ -176,17 +212,19 @@ def _describe_traces(case: Case) -> Finding:
 
 
 def _describe_stability(case: Case) -> Finding:
-    algorithm = case.algorithm
-    field = fields.field(case.problem, algorithm.traces, behavior=algorithm.uses_behavior_trace)
-    if not algorithm.has_mean_directions:
-        return Finding(None, "Mean dynamics: not checked, since the algorithm defines no mean_directions")
-    if not algorithm.matrices:
-        span, dynamics = field.basis.span, Dynamics.of(algorithm, field)
-        rate = -np.linalg.eigvals(span @ dynamics.slow_gain() @ dynamics.A @ span.T).real.max()
-        trend = f"decays at rate {rate:.3g}" if rate > 0 else f"grows at rate {-rate:.3g}, so they are unstable"
-        return Finding(rate > 0, f"Mean dynamics, without constraints or regulariser: the slowest mode {trend}")
-    return Finding(True, "Mean dynamics: none, since θ comes from a linear solve")
+    try:
+        dynamics = case.dynamics
+    except NotCovered as gap:
+        return Finding(None, f"Mean dynamics: not checked, since {gap}")
+    span = dynamics.basis.span
+    rate = -np.linalg.eigvals(span @ dynamics.slow()[:, :-1] @ span.T).real.max()
+    trend = f"decays at rate {rate:.3g}" if rate > 0 else f"grows at rate {-rate:.3g}, so they are unstable"
+    return Finding(rate > 0, f"Mean dynamics, without constraints or regulariser: the slowest mode {trend}")
 
 
-_trace_variance = Condition("traces", _describe_traces, lambda algorithm: algorithm.traces)
-_mean_stability = Condition("stability", _describe_stability, lambda algorithm: algorithm.limit_settings())
+def _fact(text: str) -> Condition:
+    return Condition("stability", lambda _: Finding(None, text), lambda _: None)
+
+
+_trace_variance = Condition("traces", _describe_traces, lambda settings: settings.aim.traces)
+_mean_stability = Condition("stability", _describe_stability, lambda settings: settings.aim)

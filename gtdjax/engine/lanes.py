@@ -1,0 +1,222 @@
+"""Adding lanes to a function of one run, by evaluating its trace on arrays that end in lane axes.
+
+On the tuned CPU path this also decides what is computed once, and skips a branch that no lane takes.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+from jaxtyping import PyTree
+
+from gtdjax.core import jaxprs
+from gtdjax.core.jaxprs import AnyJaxpr, Traced
+from gtdjax.engine import lane_rules, products
+from gtdjax.engine.lane_rules import Layout
+from gtdjax.rules.primitives import ONCE
+
+T = TypeVar("T")
+
+MOVES = frozenset(("broadcast_in_dim", "iota", "reshape", "slice", "squeeze", "transpose"))
+
+
+@dataclasses.dataclass(eq=False)
+class _Value:
+    """An array, with or without the lane axes. It is ``costly`` if a use may compute much of it again."""
+
+    array: Array
+    laned: bool
+    costly: bool = False
+    stored: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Lanes:
+    """``depth`` lane axes. ``barrier`` has an array computed once. If ``skips``, unneeded branches are not run."""
+
+    depth: int
+    barrier: products.Barrier = None
+    skips: bool = False
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self.depth, self.barrier)
+
+    def map(self, function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+        """``function`` in each lane of ``arguments``. What it closes over, the lanes share."""
+        one_run = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(self._layout.own(leaf), leaf.dtype), arguments)
+        return self.run(jaxprs.trace(function, *one_run), *arguments)
+
+    def run(self, traced: Traced, *arguments: PyTree) -> PyTree:
+        """A trace in each lane. An argument may lack the lane axes. Every output has them."""
+        leaves = jax.tree.leaves(arguments)
+        inputs = [_input(leaf, aval.ndim) for leaf, aval in zip(leaves, traced.jaxpr.in_avals, strict=True)]
+        return traced.unflatten([self._laned(value) for value in self._evaluate(traced.jaxpr, inputs)])
+
+    def shapes(self, traced: Traced, *arguments: PyTree) -> PyTree:
+        """The widest that the outputs of ``run`` can be, from the shapes of the arguments."""
+        leaves = zip(jax.tree.leaves(arguments), traced.jaxpr.in_avals, strict=True)
+        lanes = [leaf.shape[aval.ndim :] for leaf, aval in leaves]
+        outputs = zip(traced.jaxpr.out_avals, jaxprs.dependencies(traced.jaxpr), strict=True)
+        return traced.unflatten(
+            [jax.ShapeDtypeStruct(aval.shape + self._joined(lanes, read), aval.dtype) for aval, read in outputs]
+        )
+
+    def only_if(self, needed: Array, change: Callable[[T], T], value: T) -> T:
+        """``change(value)``, which may be skipped if it is not ``needed`` in any lane."""
+        if not self.skips:
+            return change(value)
+        # A loop that runs once or never works in place, whereas lax.cond copies the value.
+        first = (jnp.any(needed), value)
+        return lax.while_loop(lambda loop: loop[0], lambda loop: (jnp.bool(False), change(loop[1])), first)[1]
+
+    def _joined(self, lanes: Sequence[tuple[int, ...]], chosen: jaxprs.Inputs) -> tuple[int, ...]:
+        return jnp.broadcast_shapes((1,) * self.depth, *{lanes[position] for position in chosen})
+
+    def _laned(self, value: _Value) -> Array:
+        return value.array if value.laned else lax.reshape(value.array, jnp.shape(value.array) + (1,) * self.depth)
+
+    def _store(self, value: _Value) -> None:
+        if self.barrier is not None and not value.stored:
+            value.array = self.barrier(value.array)
+            value.costly = False
+            value.stored = True
+
+    def _evaluate(self, jaxpr: AnyJaxpr, inputs: Sequence[_Value]) -> list[_Value]:
+        uses = _uses(jaxpr)
+
+        def apply(equation: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
+            outputs = self._apply(equation, operands)
+            for variable, output in zip(equation.outvars, outputs, strict=True):
+                if output.costly and uses[variable] > 1 and jnp.issubdtype(output.array.dtype, jnp.floating):
+                    self._store(output)
+            return outputs
+
+        return jaxprs.interpret(jaxpr, inputs, lambda constant: _Value(constant, False, stored=True), apply)
+
+    def _apply(self, equation: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
+        name = equation.primitive.name
+        if name == "name":
+            if equation.params["name"] == ONCE:
+                self._store(operands[0])
+            return operands
+        if name == "device_put":
+            return operands
+        if (called := jaxprs.callee(equation)) is not None:
+            if self._is_long_triangle(equation):
+                return [_Value(products.triangular_squared_norm_in_lanes(*map(self._laned, operands)), True)]
+            if name != "jit" or not lane_rules.needs_one_at_a_time(equation):
+                return self._evaluate(called, operands)
+        elif name == "cond" and equation.params.get("branches_platforms") is None:
+            return self._cond(equation, operands)
+        elif name == "while":
+            return self._while(equation, operands)
+        return self._operation(equation, operands)
+
+    def _is_long_triangle(self, equation: core.JaxprEqn) -> bool:
+        is_triangle = equation.params.get("name") == products.TRIANGLE
+        return is_triangle and self.barrier is not None and _size(equation.invars[-1]) > products.BLOCK
+
+    def _operation(self, equation: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
+        name = equation.primitive.name
+        if name in lane_rules.ELEMENTWISE or name in ("broadcast_in_dim", "dot_general"):
+            reach = max(map(_size, (*equation.invars, *equation.outvars)))
+            for atom, operand in zip(equation.invars, operands, strict=True):
+                # Spread over a larger array, it would be computed again for each entry.
+                if operand.costly and _size(atom) < reach:
+                    self._store(operand)
+        laned = any(operand.laned for operand in operands) or name == "dot_general" or jaxprs.callee(equation)
+        if laned:
+            outputs = lane_rules.apply(self._layout, equation, [self._laned(operand) for operand in operands])
+        else:
+            outputs = jaxprs.bind(equation, [operand.array for operand in operands])
+        is_cheap = name in lane_rules.CHEAP or name in MOVES or name == "dynamic_slice"
+        costly = not is_cheap or any(operand.costly for operand in operands)
+        stored = name in ("reshape", "squeeze") and operands[0].stored
+        return [_Value(output, bool(laned), costly, stored) for output in outputs]
+
+    def _inside_loop(self, jaxpr: AnyJaxpr, arrays: Sequence[Array]) -> list[Array]:
+        shapes = map(jaxprs.shape_of, jaxprs.opened(jaxpr)[0].invars)
+        inputs = [_input(array, own.ndim) for array, own in zip(arrays, shapes, strict=True)]
+        return [self._laned(value) for value in self._evaluate(jaxpr, inputs)]
+
+    def _widened(self, equation: core.JaxprEqn, operands: list[_Value], arrays: Sequence[Array]) -> list[Array]:
+        """``arrays`` as wide as the equation's outputs can become."""
+        lanes = [self._layout.lanes(operand.array) if operand.laned else () for operand in operands]
+        reads = jaxprs.equation_dependencies(equation, [frozenset([position]) for position in range(len(lanes))])
+        return [
+            jnp.broadcast_to(array, self._layout.own(array) + self._joined(lanes, read))
+            for array, read in zip(arrays, reads, strict=True)
+        ]
+
+    def _cond(self, equation: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
+        """The first branch in all lanes, and then each other one in the lanes that take it."""
+        first, *others = equation.params["branches"]
+        index = self._laned(operands[0])
+        arguments = operands[1:]
+        defaults = self._evaluate(first, arguments)
+        # What the first branch only passes on is read from the results, so that it can change in place.
+        passed_on = {id(value): position for position, value in enumerate(defaults) if value in arguments}
+        results = self._widened(equation, operands, [self._laned(value) for value in defaults])
+        for number, branch in enumerate(others, 1):
+            taken = index == number
+
+            def change(results: list[Array], branch: AnyJaxpr = branch, taken: Array = taken) -> list[Array]:
+                arrays = [results[passed_on[id(each)]] if id(each) in passed_on else each.array for each in arguments]
+                outputs = self._inside_loop(branch, arrays)
+                if self.skips and taken.size == 1:
+                    return conform(outputs, results)
+                return _where(taken, outputs, results)
+
+            results = self.only_if(taken, change, results)
+        return [_Value(result, True, stored=self.skips) for result in results]
+
+    def _while(self, equation: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
+        """Loop until every lane has finished. One that has is left as it is."""
+        test_count = equation.params["cond_nconsts"]
+        fixed_count = test_count + equation.params["body_nconsts"]
+        fixed = [operand.array for operand in operands[:fixed_count]]
+
+        def going(carry: list[Array]) -> Array:
+            return self._inside_loop(equation.params["cond_jaxpr"], [*fixed[:test_count], *carry])[0]
+
+        def body(carry: list[Array]) -> list[Array]:
+            following = self._inside_loop(equation.params["body_jaxpr"], [*fixed[test_count:], *carry])
+            return _where(going(carry), following, carry)
+
+        first = self._widened(equation, operands, [self._laned(operand) for operand in operands[fixed_count:]])
+        last = lax.while_loop(lambda carry: jnp.any(going(carry)), body, first)
+        return [_Value(array, True, stored=True) for array in last]
+
+
+def _input(array: Array, own_rank: int) -> _Value:
+    return _Value(array, jnp.ndim(array) > own_rank, stored=True)
+
+
+def _size(atom: jaxprs.Atom) -> int:
+    return math.prod(getattr(atom.aval, "shape", ()))
+
+
+def _where(chosen: Array, new: list[Array], old: list[Array]) -> list[Array]:
+    """``new`` in the ``chosen`` lanes and ``old`` in the others, in the shapes of ``old``."""
+    pairs = zip(conform(new, old), old, strict=True)
+    return [lax.select(jnp.broadcast_to(chosen, before.shape), after, before) for after, before in pairs]
+
+
+@jaxprs.once_per_jaxpr
+def _uses(jaxpr: AnyJaxpr) -> collections.Counter[core.Var]:
+    """How many equations read each variable. Being an output counts as one."""
+    body = jaxprs.opened(jaxpr)[0]
+    readers = (*(equation.invars for equation in body.eqns), body.outvars)
+    return collections.Counter(var for atoms in readers for var in {a for a in atoms if isinstance(a, core.Var)})
+
+
+def conform(tree: T, like: PyTree) -> T:
+    """``tree`` in the shapes and types of ``like``."""
+    return jax.tree.map(lambda leaf, wide: jnp.broadcast_to(leaf, wide.shape).astype(wide.dtype), tree, like)

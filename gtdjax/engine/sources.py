@@ -1,0 +1,232 @@
+"""Sources: where one run's transitions come from. Here are the seam, and the walks through a problem's table."""
+
+import abc
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple, Protocol, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import PyTree
+
+from gtdjax.core.parts import Part, as_leaf
+from gtdjax.engine import randomness
+from gtdjax.engine.alias import AliasTable
+from gtdjax.problems.instances import Instances
+from gtdjax.problems.problem import Problem
+from gtdjax.rules.features import Dense, Features
+from gtdjax.rules.primitives import lookup, once
+from gtdjax.rules.transition import Transition
+
+ALWAYS_READ = ("reward", "discount", "rho")
+LARGE_TABLE_BYTES = 2**18
+
+EdgeDraw: TypeAlias = tuple[Array, Array | None]
+
+
+class Source(Part):
+    """Tables shared by all runs. ``instance`` is the index of a run's problem among those in the tables."""
+
+    shares_trajectories: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def start(self, learner: PyTree, seed: Array, instance: Array) -> tuple[PyTree, PyTree]:
+        """The first position, and the learner's first state."""
+
+    @abc.abstractmethod
+    def draw(self, learner: PyTree, seed: Array, block: Array) -> PyTree:
+        """The randomness of one block, with the steps on the first axis."""
+
+    @abc.abstractmethod
+    def step(self, learner: PyTree, position: PyTree, state: PyTree, draw: PyTree) -> tuple[PyTree, PyTree]:
+        """The next position and state."""
+
+
+def source_of(instances: Instances) -> Source:
+    """The source of one problem, or of one for each seed."""
+    return build_source(instances.first, instances.problems)
+
+
+@functools.singledispatch
+def build_source(first: object, problems: Sequence[object]) -> Source:
+    """Each kind of problem registers its source here."""
+    raise ValueError(f"gtdjax cannot draw transitions from a {type(first).__name__}")
+
+
+class Observer(Protocol):
+    """A learner that is shown transitions, and has no say in them."""
+
+    def init(self, features: Array, state: Array, interest: Array, /) -> PyTree: ...
+
+    def step(self, state: PyTree, transition: Transition, /) -> PyTree: ...
+
+
+class Position(NamedTuple):
+    row: Array
+    features: Array
+
+
+class EdgeColumns(NamedTuple):
+    """What a step reads from an edge. Each problem has one row for each state, and a last one for its start."""
+
+    next_row: Array
+    next_state: Array
+    reward: Array
+    discount: Array
+    rho: Array
+    behavior: Array
+    target: Array
+    next_interest: Array
+
+
+class Walk(Source):
+    """Transitions that do not depend on the iterates, so that all runs of a seed share them."""
+
+    columns: EdgeColumns
+    features: Features
+
+    @abc.abstractmethod
+    def first_edge(self, seed: Array, instance: Array) -> Array:
+        """The edge that enters the first state."""
+
+    @abc.abstractmethod
+    def next_edge(self, row: Array, draw: EdgeDraw) -> EdgeDraw:
+        """The edge taken, and the reward if it is not the edge's own."""
+
+    def _position(self, row: Array) -> Position:
+        return Position(row, self.features.vector(row, self.columns.reward.dtype))
+
+    def start(self, learner: Observer, seed: Array, instance: Array) -> tuple[Position, PyTree]:
+        edge = self.first_edge(seed, instance)
+        entered = EdgeColumns._make(lookup(column, edge) for column in self.columns)
+        position = self._position(entered.next_row)
+        return position, learner.init(position.features, entered.next_state, entered.next_interest)
+
+    def _read(self, edge: Array) -> EdgeColumns:
+        in_turn = self.columns.reward.nbytes >= LARGE_TABLE_BYTES
+        taken = {}
+        for name in ALWAYS_READ:
+            taken[name] = once(lookup(getattr(self.columns, name), edge))
+            if in_turn:
+                # JAX 0.12 breaks up a kernel in which two large tables could be read at once. The entries are
+                # finite, so adding isnan changes nothing, but makes each read wait for the last.
+                edge = edge + jnp.isnan(taken[name]).astype(edge.dtype)
+        others = {name: column for name, column in self.columns._asdict().items() if name not in taken}
+        return EdgeColumns(**taken, **{name: once(lookup(column, edge)) for name, column in others.items()})
+
+    def step(self, learner: Observer, position: Position, state: PyTree, draw: EdgeDraw) -> tuple[Position, PyTree]:
+        edge, reward = once(self.next_edge(position.row, draw))
+        taken = self._read(edge)
+        following = self._position(taken.next_row)
+        transition = Transition(
+            position.features,
+            following.features,
+            taken.reward if reward is None else reward,
+            taken.discount,
+            taken.rho,
+            taken.next_state,
+            taken.behavior,
+            taken.target,
+            taken.next_interest,
+        )
+        return following, learner.step(state, transition)
+
+
+class RandomWalk(Walk):
+    """The behaviour chain."""
+
+    alias: AliasTable
+    start_rows: Array
+    reward_std: Array | None
+
+    def first_edge(self, seed: Array, instance: Array) -> Array:
+        return self.alias.draw(lookup(self.start_rows, instance), randomness.first_bits(seed))
+
+    def draw(self, learner: Observer | None, seed: Array, block: Array) -> EdgeDraw:
+        noise = None if self.reward_std is None else randomness.reward_noise(seed, block)
+        return randomness.edge_bits(seed, block), noise
+
+    def next_edge(self, row: Array, draw: EdgeDraw) -> EdgeDraw:
+        bits, noise = draw
+        edge = self.alias.draw(row, bits)
+        if noise is None or self.reward_std is None:
+            return edge, None
+        mean = lookup(self.columns.reward, edge)
+        return edge, mean + lookup(self.reward_std, edge) * noise.astype(mean.dtype)
+
+
+class GivenWalk(Walk):
+    """A recorded trajectory. ``path`` holds the edges in blocks, and ``entry`` the edge that enters the first state."""
+
+    entry: Array
+    path: Array
+    rewards: Array
+
+    def first_edge(self, seed: Array, instance: Array) -> Array:
+        return self.entry
+
+    def draw(self, learner: Observer, seed: Array, block: Array) -> EdgeDraw:
+        return lookup(self.path, block), lookup(self.rewards, block)
+
+    def next_edge(self, row: Array, draw: EdgeDraw) -> EdgeDraw:
+        return draw
+
+
+def edge_columns(problem: Problem, first_states: np.ndarray, offset: int = 0) -> EdgeColumns:
+    """The problem's edges, followed by one that enters each of ``first_states``."""
+    edges = problem.edges
+    entered = np.concatenate([edges.next_state, first_states]).astype(np.int32)
+    payoffs = (edges.reward, edges.discount, edges.rho, edges.behavior, edges.target)
+    padded = (np.concatenate([column, np.zeros(len(first_states))]) for column in payoffs)
+    return EdgeColumns._make((entered + np.int32(offset), entered, *padded, problem.interest[entered]))
+
+
+_walks: weakref.WeakKeyDictionary[Problem, RandomWalk] = weakref.WeakKeyDictionary()
+
+
+def random_walk(problems: Sequence[Problem]) -> RandomWalk:
+    """The tables of all the problems, one after another."""
+    if len(problems) > 1:
+        return _join(problems)
+    if problems[0] not in _walks:
+        _walks[problems[0]] = _join(problems)
+    return _walks[problems[0]]
+
+
+@build_source.register
+def _(first: Problem, problems: Sequence[Problem]) -> RandomWalk:
+    return random_walk(problems)
+
+
+def _join(problems: Sequence[Problem]) -> RandomWalk:
+    size = problems[0].n_states + 1
+    columns = []
+    rows = []
+    probabilities = []
+    noise = []
+    for index, problem in enumerate(problems):
+        start = _rounded(problem.xi) if problem.start is None else problem.start
+        first_states = np.flatnonzero(start)
+        columns.append(edge_columns(problem, first_states, index * size))
+        rows += [problem.edges.state + index * size, np.full(len(first_states), (index + 1) * size - 1)]
+        probabilities += [problem.edges.probability, start[first_states]]
+        noise += [problem.edges.reward_std, np.zeros(len(first_states))]
+    start_row = np.zeros((1, problems[0].n_features))
+    features = np.concatenate([block for problem in problems for block in (problem.features, start_row)])
+    reward_std = np.concatenate(noise)
+    return RandomWalk(
+        columns=EdgeColumns._make(map(np.concatenate, zip(*columns, strict=True))),
+        features=Dense(as_leaf(features)),
+        alias=AliasTable.build(np.concatenate(rows), np.concatenate(probabilities)),
+        start_rows=as_leaf(np.arange(1, len(problems) + 1, dtype=np.int32) * size - 1),
+        reward_std=as_leaf(reward_std) if reward_std.any() else None,
+    )
+
+
+def _rounded(xi: np.ndarray) -> np.ndarray:
+    # The last digits of ξ depend on the linear algebra library, and must not change a seed's first state.
+    mantissa, exponent = np.frexp(np.where(xi > 1e-9 / len(xi), xi, 0))
+    rounded = np.ldexp(np.round(mantissa * 2**20), exponent)
+    return rounded / rounded.sum()

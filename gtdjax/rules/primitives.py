@@ -1,0 +1,80 @@
+"""Arithmetic of one run that the rules share. It is ordinary JAX, and the only place where they hint at speed."""
+
+import itertools
+from collections.abc import Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Bool, Float, Shaped
+
+from gtdjax.core.parts import Number
+from gtdjax.rules.shapes import Index, PerAction, Scalar, Values, Vector
+
+T = TypeVar("T")
+
+ONCE = "gtdjax.once"
+
+
+def once(tree: T) -> T:
+    """The same arrays, marked as worth computing once rather than again at each use. A back end may ignore it."""
+    return jax.tree.map(lambda leaf: checkpoint_name(leaf, ONCE), tree)
+
+
+def dot(u: Vector, v: Vector) -> Scalar:
+    """uᵀv, the same as ``u @ v``."""
+    return jnp.vdot(u, v)
+
+
+def norm(v: Vector) -> Scalar:
+    """‖v‖₂, with derivative 0 at v = 0."""
+    squared = v @ v
+    return jnp.where(squared == 0, 0, jnp.sqrt(jnp.where(squared == 0, 1, squared)))
+
+
+def power(base: Float[Values, "*shape"], exponent: Number) -> Float[Values, "*shape"]:
+    """base^exponent for base ≥ 0 and exponent > 0. Unlike ``**``, it is vectorised."""
+    return once(jnp.where(base == 0, 0, jnp.exp(exponent * jnp.log(jnp.where(base == 0, 1, base)))))
+
+
+def shrinkage(size: Scalar, bound: Number) -> Scalar:
+    """min(1, bound / size), which is exactly 1 up to the bound."""
+    over = size > bound
+    return jnp.where(over, jnp.where(over, bound, 1) / jnp.where(over, size, 1), 1)
+
+
+def lookup(table: Shaped[Values, "rows *row"], index: Index) -> Shaped[Values, "*row"]:
+    """table[index], for an index that is known to be in range."""
+    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+
+
+def one_hot(index: Index, length: int) -> Bool[Values, "length"]:
+    return jnp.arange(length, dtype=jnp.result_type(index)) == index
+
+
+def add_terms(start: Vector, terms: Sequence[tuple[Number, Vector]]) -> Vector:
+    """start + Σ number · vector."""
+    for coefficient, vector in terms:
+        start = start + once(jnp.asarray(coefficient, start.dtype)) * vector
+    return start
+
+
+def softmax(preferences: PerAction) -> PerAction:
+    preferences = once(preferences)
+    weights = once(jnp.exp(preferences - jnp.max(preferences)))
+    return once(weights * (1 / jnp.sum(weights)))
+
+
+def choose(probabilities: PerAction, uniform: Scalar) -> Index:
+    """The action at which the cumulative probability passes ``uniform``."""
+    probabilities = once(probabilities)
+    masses = itertools.accumulate(probabilities[action] for action in range(len(probabilities) - 1))
+    return once(sum(((uniform >= mass).astype(jnp.int32) for mass in masses), jnp.int32(0)))
+
+
+def fire(potentials: Float[Values, "units"], uniforms: Float[Values, "units"]) -> tuple[Values, Values]:
+    """Which stochastic binary units fire, as 0 or 1, and the chance σ(potential) that each had."""
+    chances = once(jax.nn.sigmoid(once(potentials)))
+    return once((uniforms < chances).astype(chances.dtype)), chances

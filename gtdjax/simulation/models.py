@@ -1,0 +1,145 @@
+"""Models: the exact errors that a kind of problem offers. Here are the seam, and the model of a table."""
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import ClassVar, TypeAlias
+
+import numpy as np
+import xarray as xr
+
+from gtdjax.engine.probes import Probe
+from gtdjax.problems.instances import Instances
+from gtdjax.problems.problem import Problem
+from gtdjax.rules.learner import Learner
+from gtdjax.simulation import measures, statistics
+from gtdjax.simulation.request import DEFAULT_RECORD, DEFAULT_STATISTICS, Request
+from gtdjax.theory.gaps import NotCovered
+from gtdjax.theory.solution import Solution
+from gtdjax.theory.subject import Subject
+
+Builders: TypeAlias = dict[str, Callable[[], Probe]]
+
+
+class Model(abc.ABC):
+    """What can be measured of one bound learner, given its problems. A probe is built only if it is asked for."""
+
+    default_record: ClassVar[tuple[str, ...]]
+    default_statistics: ClassVar[tuple[str, ...]]
+
+    def __init__(self, instances: Instances, learner: Learner, request: Request) -> None:
+        self.instances = instances
+        self.learner = learner
+        self.request = request
+
+    @abc.abstractmethod
+    def records(self) -> Builders:
+        """The errors that can be recorded, by name."""
+
+    def statistics(self) -> Builders:
+        return {}
+
+    def reference_values(self) -> dict[str, xr.DataArray]:
+        """Values from the theory that the result should keep, once its probes are built."""
+        return {}
+
+    def objectives(self) -> list[str]:
+        """In words, what the errors that were built are measured from."""
+        return []
+
+    @property
+    def gain(self) -> float:
+        """The size of an update, relative to its stepsize and to the error that it corrects."""
+        return 1.0
+
+
+@functools.singledispatch
+def build_model(first: object, instances: Instances, learner: Learner, request: Request) -> Model:
+    """Each kind of problem registers its model here."""
+    raise ValueError(f"gtdjax has no model of a {type(first).__name__}")
+
+
+class TableModel(Model):
+    """Errors and distances use the Bellman operator of the learner's λ without clipping, so that a bias shows."""
+
+    default_record = DEFAULT_RECORD
+    default_statistics = DEFAULT_STATISTICS
+
+    def __init__(self, instances: Instances, learner: Learner, request: Request) -> None:
+        super().__init__(instances, learner, request)
+        self.subject = Subject.of_bound(instances, learner)
+        self.solution = Solution(self.subject)
+        self._objectives: dict[str, str] = {}
+
+    @property
+    def gain(self) -> float:
+        return min(float(problem.xi @ np.sum(problem.features**2, 1)) for problem in self.instances.problems)
+
+    @functools.cached_property
+    def _target(self) -> tuple[Solution, str]:
+        """The set that distances are measured to, and what it is."""
+        own = self.solution.unbiased
+        try:
+            _ = own.theta
+        except NotCovered as gap:
+            reason = str(gap).removesuffix(". Simulate it instead")
+            return own.minimisers, f"distances are to the minimisers of J + p, which may not be its limit; {reason}"
+        has_optimizer = self.subject.description.iterates.theta.optimizer is not None
+        return (
+            own,
+            "distances are to the rest points of its own mean update" + ", without the optimiser" * has_optimizer,
+        )
+
+    def rmspbe(self) -> measures.Error:
+        self._objectives["rmspbe"] = "J is the projected Bellman error of its own λ, without clipping"
+        return measures.Error(measures.Affine.of(self.solution.unbiased.bellman_error_map))
+
+    def rmsve(self) -> measures.Error:
+        return measures.Error(measures.Affine.of(self.solution.value_error_map))
+
+    def distance(self) -> measures.Distance:
+        target, self._objectives["distance"] = self._target
+        return measures.Distance.to(target)
+
+    def tracking_error(self) -> measures.TrackingError:
+        self._objectives["tracking_error"] = "x_θ is where its own x would rest"
+        return measures.TrackingError(measures.Affine.of(self.solution.tracking_map))
+
+    def records(self) -> Builders:
+        return {
+            "rmspbe": self.rmspbe,
+            "rmsve": self.rmsve,
+            "objective": lambda: measures.Objective(self.rmspbe(), self.subject.description.iterates.regularizer),
+            "distance": self.distance,
+            "tracking_error": self.tracking_error,
+            "average_distance": lambda: statistics.AverageDistance(measures.Vector("theta"), self.distance()),
+        }
+
+    def statistics(self) -> Builders:
+        option = self.request.required
+        return {
+            "max_distance": lambda: statistics.Largest(self.distance()),
+            "mean_squared_distance": lambda: statistics.Mean(measures.Squared(self.distance())),
+            "mean_rmsve": lambda: statistics.Mean(self.rmsve()),
+            "mean_rmspbe": lambda: statistics.Mean(self.rmspbe()),
+            "mean_tracking_error": lambda: statistics.Mean(self.tracking_error()),
+            "time_within": lambda: statistics.TimeWithin(self.distance(), option("epsilon", "time_within")),
+            "segments_within": lambda: statistics.SegmentsWithin(
+                self.distance(), option("epsilon", "segments_within"), option("segment", "segments_within")
+            ),
+        }
+
+    def objectives(self) -> list[str]:
+        return [self._objectives[name] for name in sorted(self._objectives)]
+
+    def reference_values(self) -> dict[str, xr.DataArray]:
+        """The optimum that errors were measured from, with its standard error, where it had to be estimated."""
+        if not (self._objectives and self.solution.unbiased.estimated):
+            return {}
+        target, _ = self._target
+        return {"theta_opt": target.theta, "theta_opt_se": target.theta_se, "A_se": target.A_se, "b_se": target.b_se}
+
+
+@build_model.register
+def _(first: Problem, instances: Instances, learner: Learner, request: Request) -> Model:
+    return TableModel(instances, learner, request)
