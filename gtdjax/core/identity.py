@@ -5,6 +5,7 @@ Compiled kernels, cached theory and stored results all know a user's code by thi
 
 import dataclasses
 import enum
+import functools
 import hashlib
 import numbers
 import uuid
@@ -73,7 +74,7 @@ def _tokens(jaxpr: AnyJaxpr, orders: int, with_constants: bool) -> Iterator[str]
     known = dict(zip(body.constvars, map(_contents, constants), strict=True)) if with_constants and constants else {}
 
     def name(atom: jaxprs.Atom) -> str:
-        kind = f"{getattr(atom.aval, 'dtype', '')}{getattr(atom.aval, 'shape', '')}"
+        kind = _kind(atom.aval)
         if isinstance(atom, core.Literal):
             return kind + (_contents(atom.val) if with_constants else "")
         if atom in known:
@@ -88,6 +89,11 @@ def _tokens(jaxpr: AnyJaxpr, orders: int, with_constants: bool) -> Iterator[str]
         yield from map(name, (*equation.invars, *equation.outvars))
         yield from _parameters(equation, orders)
     yield from map(name, body.outvars)
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind(aval: jax.core.AbstractValue) -> str:
+    return f"{getattr(aval, 'dtype', '')}{getattr(aval, 'shape', '')}"
 
 
 def _parameters(equation: core.JaxprEqn, orders: int) -> Iterator[str]:

@@ -5,6 +5,7 @@ On the tuned CPU path this also decides what is computed once, and skips a branc
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -19,21 +20,32 @@ from gtdjax.core import jaxprs
 from gtdjax.core.jaxprs import AnyJaxpr, Traced
 from gtdjax.engine import lane_rules, products
 from gtdjax.engine.lane_rules import Layout
-from gtdjax.rules.primitives import ONCE
+from gtdjax.rules.primitives import LAST_VECTOR, NUMBER, ONCE, VECTOR
 
 T = TypeVar("T")
 
+COMPARISONS = frozenset(("ge", "gt", "le", "lt"))
 MOVES = frozenset(("broadcast_in_dim", "iota", "reshape", "slice", "squeeze", "transpose"))
 
 
 @dataclasses.dataclass(eq=False)
 class _Value:
-    """An array, with or without the lane axes. It is ``costly`` if a use may compute much of it again."""
+    """An array, with or without the lane axes. It is ``costly`` if a use may compute much of it again.
+
+    ``needs`` are the stored numbers that it is computed from, and ``flag`` is the truth value that it spells, if any.
+    ``again`` repeats a comparison, so that a branch which is seldom taken can do without a stored mask.
+    """
 
     array: Array
     laned: bool
     costly: bool = False
     stored: bool = False
+    needs: tuple["_Value", ...] = ()
+    flag: "_Value | None" = None
+    again: Callable[[], Array] | None = None
+
+    def afresh(self) -> Array:
+        return self.array if self.again is None else self.again()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,11 +99,34 @@ class Lanes:
             value.array = self.barrier(value.array)
             value.costly = False
             value.stored = True
+            value.needs = (value,) if value.laned and not self._layout.own(value.array) else ()
+
+    def _store_together(self, numbers: list[_Value], vectors: list[_Value]) -> None:
+        """Have each of ``numbers`` wait for the others, and for those that the ``vectors`` are computed from."""
+        if self.barrier is None:
+            return
+        together = list(dict.fromkeys([*numbers, *(number for vector in vectors for number in vector.needs)]))
+        for value, array in zip(together, self.barrier([value.array for value in together]), strict=True):
+            value.array = array
+            value.costly = False
+            value.stored = True
 
     def _evaluate(self, jaxpr: AnyJaxpr, inputs: Sequence[_Value]) -> list[_Value]:
         uses = _uses(jaxpr)
+        marked: dict[str, list[_Value]] = collections.defaultdict(list)
+
+        def follow(hint: str, value: _Value) -> None:
+            if hint == ONCE:
+                self._store(value)
+            marked[hint].append(value)
+            if hint == LAST_VECTOR:
+                self._store_together(marked[NUMBER], [*marked[VECTOR], value])
+                marked.clear()
 
         def apply(equation: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
+            if equation.primitive.name == "name":
+                follow(equation.params["name"], operands[0])
+                return operands
             outputs = self._apply(equation, operands)
             for variable, output in zip(equation.outvars, outputs, strict=True):
                 if output.costly and uses[variable] > 1 and jnp.issubdtype(output.array.dtype, jnp.floating):
@@ -102,10 +137,6 @@ class Lanes:
 
     def _apply(self, equation: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
         name = equation.primitive.name
-        if name == "name":
-            if equation.params["name"] == ONCE:
-                self._store(operands[0])
-            return operands
         if name == "device_put":
             return operands
         if (called := jaxprs.callee(equation)) is not None:
@@ -131,15 +162,26 @@ class Lanes:
                 # Spread over a larger array, it would be computed again for each entry.
                 if operand.costly and _size(atom) < reach:
                     self._store(operand)
+        if name in ("dot_general", "reduce_sum"):
+            # The compiler does not vectorise a sum of sums.
+            for operand in operands:
+                if operand.costly:
+                    self._store(operand)
         laned = any(operand.laned for operand in operands) or name == "dot_general" or jaxprs.callee(equation)
-        if laned:
-            outputs = lane_rules.apply(self._layout, equation, [self._laned(operand) for operand in operands])
-        else:
-            outputs = jaxprs.bind(equation, [operand.array for operand in operands])
+
+        def compute() -> Sequence[Array]:
+            if laned:
+                return lane_rules.apply(self._layout, equation, [self._laned(operand) for operand in operands])
+            return jaxprs.bind(equation, [operand.array for operand in operands])
+
         is_cheap = name in lane_rules.CHEAP or name in MOVES or name == "dynamic_slice"
         costly = not is_cheap or any(operand.costly for operand in operands)
         stored = name in ("reshape", "squeeze") and operands[0].stored
-        return [_Value(output, bool(laned), costly, stored) for output in outputs]
+        needs = tuple(dict.fromkeys(number for operand in operands for number in operand.needs))
+        is_flag = name == "convert_element_type" and jaxprs.shape_of(equation.invars[0]).dtype == bool
+        flag = operands[0] if is_flag else None
+        again = (lambda: compute()[0]) if name in COMPARISONS and not costly else None
+        return [_Value(output, bool(laned), costly, stored, needs, flag, again) for output in compute()]
 
     def _inside_loop(self, jaxpr: AnyJaxpr, arrays: Sequence[Array]) -> list[Array]:
         shapes = map(jaxprs.shape_of, jaxprs.opened(jaxpr)[0].invars)
@@ -158,23 +200,27 @@ class Lanes:
     def _cond(self, equation: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
         """The first branch in all lanes, and then each other one in the lanes that take it."""
         first, *others = equation.params["branches"]
-        index = self._laned(operands[0])
-        arguments = operands[1:]
+        index, *arguments = operands
         defaults = self._evaluate(first, arguments)
         # What the first branch only passes on is read from the results, so that it can change in place.
-        passed_on = {id(value): position for position, value in enumerate(defaults) if value in arguments}
+        passed_on = {value: position for position, value in enumerate(defaults) if value in arguments}
         results = self._widened(equation, operands, [self._laned(value) for value in defaults])
-        for number, branch in enumerate(others, 1):
-            taken = index == number
 
-            def change(results: list[Array], branch: AnyJaxpr = branch, taken: Array = taken) -> list[Array]:
-                arrays = [results[passed_on[id(each)]] if id(each) in passed_on else each.array for each in arguments]
-                outputs = self._inside_loop(branch, arrays)
-                if self.skips and taken.size == 1:
-                    return conform(outputs, results)
-                return _where(taken, outputs, results)
+        def takes(number: int) -> Array:
+            if index.flag is not None and number == 1:
+                return self._laned(_Value(index.flag.afresh(), index.flag.laned))
+            return self._laned(index) == number
 
-            results = self.only_if(taken, change, results)
+        def change(number: int, results: list[Array]) -> list[Array]:
+            arrays = [results[passed_on[each]] if each in passed_on else each.afresh() for each in arguments]
+            outputs = self._inside_loop(others[number - 1], arrays)
+            taken = takes(number)
+            if self.skips and taken.size == 1:
+                return conform(outputs, results)
+            return _where(taken, outputs, results)
+
+        for number in range(1, len(others) + 1):
+            results = self.only_if(takes(number), functools.partial(change, number), results)
         return [_Value(result, True, stored=self.skips) for result in results]
 
     def _while(self, equation: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:

@@ -9,8 +9,9 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import PyTree
 
-Barrier: TypeAlias = Callable[[Array], Array] | None
+Barrier: TypeAlias = Callable[[PyTree], PyTree] | None
 
 BLOCK = 16
 PARTIAL_SUM = 8

@@ -4,8 +4,9 @@ from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
 from gtdjax.core.parts import Number, Part, static
 from gtdjax.rules.features import Features
-from gtdjax.rules.iterates import Iterates, State, Terms
+from gtdjax.rules.iterates import Iterates, State
 from gtdjax.rules.policies import Policy
+from gtdjax.rules.primitives import Terms
 from gtdjax.rules.shapes import Index, Values, Vector
 from gtdjax.rules.stepsizes import Stepsize
 from gtdjax.rules.traces import Sample, Traces, TraceState

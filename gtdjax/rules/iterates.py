@@ -3,8 +3,7 @@
 A rule gives directions. These parts add the regulariser, take the step and project.
 """
 
-from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,16 +16,13 @@ from gtdjax.rules.constraints import onto_ball
 from gtdjax.rules.functions import traced_once
 from gtdjax.rules.mirrors import Mirror
 from gtdjax.rules.optimizers import Optimizer
-from gtdjax.rules.primitives import add_terms
+from gtdjax.rules.primitives import Terms, add_terms, numbers_first
 from gtdjax.rules.regularizers import Regularizer
-from gtdjax.rules.shapes import Index, Scalar, Values, Vector
+from gtdjax.rules.shapes import Index, Scalar, Vector
 from gtdjax.rules.stepsizes import Stepsize
 from gtdjax.rules.traces import TraceState
 
 Memory = TypeVar("Memory")
-
-Terms: TypeAlias = Sequence[tuple[Number, Values]]
-"""A sum of (number, vector) terms. The stepsize then multiplies the numbers, not the vectors."""
 
 
 class Workings(NamedTuple):
@@ -82,11 +78,16 @@ class Iterate(Part):
             return vector, Workings(dual, count, None)
         return vector, Workings(dual, count, self.optimizer.init(rate, vector if dual is None else dual))
 
+    def scaled(self, rate: Number, terms: Terms) -> Terms:
+        """The terms of a step. An optimiser applies the rate itself."""
+        return [(rate * number, along) for number, along in terms] if self.optimizer is None else terms
+
     def move(self, vector: Vector, workings: Workings, rate: Number, terms: Terms) -> tuple[Vector, Workings]:
+        """One step along terms that are already ``scaled``."""
         point = vector if workings.dual is None else workings.dual
         optimizer_state = workings.optimizer
         if self.optimizer is None:
-            point = add_terms(point, [(rate * coefficient, along) for coefficient, along in terms])
+            point = add_terms(point, terms)
         elif terms:
             (coefficient, along), *others = terms
             direction = add_terms(jnp.asarray(coefficient, point.dtype) * along, others)
@@ -156,8 +157,9 @@ class Iterates(Part):
     def shift(self, state: State, of_theta: tuple[Number, Terms], of_x: tuple[Number, Terms]) -> State:
         """Move each iterate at a rate along some terms, and apply the constraints."""
         theta_workings, x_workings = state.workings
-        theta, theta_workings = self.theta.move(state.theta, theta_workings, *of_theta)
-        x, x_workings = self.x.move(state.x, x_workings, *of_x)
+        theta_terms, x_terms = numbers_first([self.theta.scaled(*of_theta), self.x.scaled(*of_x)])
+        theta, theta_workings = self.theta.move(state.theta, theta_workings, of_theta[0], theta_terms)
+        x, x_workings = self.x.move(state.x, x_workings, of_x[0], x_terms)
         return state._replace(theta=theta, x=x, workings=(theta_workings, x_workings))
 
 

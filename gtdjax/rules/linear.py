@@ -15,7 +15,8 @@ from gtdjax.core.parts import Number, checked, claim
 from gtdjax.rules import clips, lambdas, mirrors, optimizers, regularizers, stepsizes
 from gtdjax.rules.description import Directions, Stepping
 from gtdjax.rules.evaluator import Evaluator
-from gtdjax.rules.iterates import Iterate, Iterates, State, Terms, like
+from gtdjax.rules.iterates import Iterate, Iterates, State, like
+from gtdjax.rules.primitives import Terms
 from gtdjax.rules.shapes import Index, Values, Vector
 from gtdjax.rules.stepsizes import Stepsize
 from gtdjax.rules.traces import Sample, Traces, TraceState

@@ -16,7 +16,7 @@ from gtdjax.problems.control import ControlProblem
 from gtdjax.problems.instances import Instances
 from gtdjax.rules.features import Dense, Features, FeatureTable, bind_table, of_table, read_table
 from gtdjax.rules.functions import Function, known_now
-from gtdjax.rules.primitives import choose, fire, lookup, one_hot, softmax
+from gtdjax.rules.primitives import choose, fire, lookup, one_hot, softmax, surprise
 from gtdjax.rules.shapes import Index, PerAction, Uniforms, Values, Vector
 
 __all__ = ["BinaryNetwork", "Custom", "Policy", "Softmax"]
@@ -105,12 +105,12 @@ class Softmax(Policy):
     def act(self, theta: Vector, state: Index, uniforms: Uniforms) -> tuple[Index, Vector]:
         probabilities = self.probabilities(theta, state)
         action = choose(probabilities, uniforms[0])
-        surprise = one_hot(action, self.actions).astype(theta.dtype) - probabilities
+        slopes = surprise(action, probabilities)
         if self.features is None:
-            return action, jnp.where(one_hot(state, self.states)[:, None], surprise[None], 0).ravel()
+            return action, jnp.where(one_hot(state, self.states)[:, None], slopes[None], 0).ravel()
         if self.by_action:
-            return action, surprise @ self._phi(state, theta)
-        return action, jnp.outer(surprise, self._phi(state, theta)).ravel()
+            return action, slopes @ self._phi(state, theta)
+        return action, jnp.outer(slopes, self._phi(state, theta)).ravel()
 
 
 class BinaryNetwork(Policy):

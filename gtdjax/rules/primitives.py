@@ -1,8 +1,8 @@
-"""Arithmetic of one run that the rules share. It is ordinary JAX, and the only place where they hint at speed."""
+"""Arithmetic of one run that the rules share. It is ordinary JAX, and defines their only hints at speed."""
 
 import itertools
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,32 @@ from gtdjax.rules.shapes import Index, PerAction, Scalar, Values, Vector
 
 T = TypeVar("T")
 
+Terms: TypeAlias = Sequence[tuple[Number, Values]]
+"""A sum of (number, vector) terms. The stepsize then multiplies the numbers, not the vectors."""
+
 ONCE = "gtdjax.once"
+NUMBER = "gtdjax.number"
+VECTOR = "gtdjax.vector"
+LAST_VECTOR = "gtdjax.last_vector"
 
 
 def once(tree: T) -> T:
     """The same arrays, marked as worth computing once rather than again at each use. A back end may ignore it."""
     return jax.tree.map(lambda leaf: checkpoint_name(leaf, ONCE), tree)
+
+
+def numbers_first(sums: Sequence[Terms]) -> list[Terms]:
+    """The same sums, marked so that all the numbers in any of them are computed before one is added to an iterate.
+
+    Nothing then reads the old iterates any more, and they can change in place. A back end may ignore it.
+    """
+    terms = [(jnp.asarray(number, vector.dtype), vector) for each in sums for number, vector in each]
+    names = [VECTOR] * (len(terms) - 1) + [LAST_VECTOR]
+    marked = (
+        (checkpoint_name(number, NUMBER), checkpoint_name(vector, name))
+        for (number, vector), name in zip(terms, names, strict=False)
+    )
+    return [list(itertools.islice(marked, len(each))) for each in sums]
 
 
 def dot(u: Vector, v: Vector) -> Scalar:
@@ -72,6 +92,11 @@ def choose(probabilities: PerAction, uniform: Scalar) -> Index:
     probabilities = once(probabilities)
     masses = itertools.accumulate(probabilities[action] for action in range(len(probabilities) - 1))
     return once(sum(((uniform >= mass).astype(jnp.int32) for mass in masses), jnp.int32(0)))
+
+
+def surprise(action: Index, probabilities: PerAction) -> PerAction:
+    """The indicator of ``action`` less the probabilities: the gradient of log μ(action) in a softmax's preferences."""
+    return once(one_hot(action, len(probabilities)).astype(probabilities.dtype) - probabilities)
 
 
 def fire(potentials: Float[Values, "units"], uniforms: Float[Values, "units"]) -> tuple[Values, Values]:

@@ -19,6 +19,7 @@ from gtdjax.engine.sources import Source, source_of
 from gtdjax.problems.control import ControlProblem
 from gtdjax.problems.instances import Instances
 from gtdjax.problems.problem import Problem
+from gtdjax.rules.functions import traced_once
 from gtdjax.rules.learner import Learner
 from gtdjax.rules.stepsizes import Schedule
 from gtdjax.simulation.catalogue import Catalogue
@@ -108,8 +109,9 @@ def _joined(sweeps: dict[str | None, Sweep]) -> Sweep:
     return Sweep(axes)
 
 
+@traced_once
 def _stepsizes_in_lanes(algorithm: Learner, counts: np.ndarray) -> dict[str, jax.Array]:
-    """Operation by operation, so that a new schedule of a known form compiles nothing."""
+    """A user's schedule goes operation by operation, so that a new schedule of a known form compiles nothing."""
     return Lanes(counts.ndim).map(lambda one, count: one.stepsizes(count), algorithm, counts)
 
 

@@ -16,7 +16,8 @@ from gtdjax.core import jaxprs
 from gtdjax.core.parts import Number, Part, as_leaf, static
 from gtdjax.core.sweeps import first_cell
 from gtdjax.rules.description import Description, Directions
-from gtdjax.rules.iterates import State, Terms
+from gtdjax.rules.iterates import State
+from gtdjax.rules.primitives import Terms
 from gtdjax.rules.traces import Sample, Traces
 from gtdjax.theory import degrees
 from gtdjax.theory.degrees import Degree
