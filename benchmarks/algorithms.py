@@ -71,6 +71,7 @@ ALGORITHMS = {
 OPTIONS = {
     "window statistics": {"window": (0, WORK.steps)},
     "float32": {"dtype": "float32"},
+    "float32, compensated": {"dtype": "float32", "steps": 2 * WORK.steps},
 }
 NUMBA_OPTIONS = {
     "power regulariser": {"penalty": (0.01, 1.3)},
@@ -90,6 +91,7 @@ def main(words):
         if plain and words and not any(word in name for word in words):
             continue
         ours, against_numba = timed(call, 3), ""
+        ours = ours._replace(best=ours.best * WORK.steps / call.keywords["steps"])
         plain = plain or ours
         if name in NUMBA_OPTIONS:
             loop = partial(numba_loops.gtdb, *chains.tables(), *WORK.baseline_arguments(), **NUMBA_OPTIONS[name])

@@ -33,6 +33,7 @@ from .rules.iterates import State as State
 from .rules.linear import Direction as Direction
 from .rules.linear import GradientTD as GradientTD
 from .rules.linear import LinearAlgorithm as LinearAlgorithm
+from .rules.linear import as_vector as as_vector
 from .rules.lstd import LSTD as LSTD
 from .rules.primitives import dot as dot
 from .rules.shapes import Scalar as Scalar

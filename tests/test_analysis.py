@@ -95,15 +95,15 @@ def test_sensitivity_takes_the_best_of_the_other_axes(result):
 
 def test_the_figures_of_a_limit_study_show_its_numbers():
     algorithm = gj.GTDb(gj.axis("alpha", [0.01, 0.02, 0.3]), eta=gj.axis("eta", [2, 4]))
-    study = gj.limits.study(gj.problems.two_state(), algorithm, burn_in=200, horizon=900, seeds=8, epsilon=[1, 2, 4])
+    study = gj.limits.study(gj.problems.two_state(), algorithm, burn_in=200, horizon=900, seeds=16, epsilon=[1, 2, 4])
     exact = gj.theory.stationary_moments(gj.problems.two_state(), algorithm)
     assert legend(plots.heat_map(study.mse, stability=exact)) == ["diverged", "exact stability boundary"]
     ax = plots.scaling(study.sel(eta=4), "variance", prediction=exact)
     np.testing.assert_allclose(ax.lines[0].get_ydata()[:2], study.variance.sel(eta=4)[:2])
-    assert ax.lines[-1].get_ydata()[0] == pytest.approx(0.0487843, abs=1e-7)
-    np.testing.assert_array_equal(
-        plots.escape(study.sel(eta=2)).lines[1].get_ydata(), study.escape_probability.sel(eta=2, alpha=0.02)
-    )
+    (dashed,) = (line for line in ax.lines if line.get_linestyle() == "--")
+    assert dashed.get_ydata()[0] == pytest.approx(0.0487843, abs=1e-7)
+    escapes = study.escape_probability.sel(eta=2, alpha=0.02)
+    np.testing.assert_array_equal(plots.escape(study.sel(eta=2)).lines[1].get_ydata(), escapes.where(escapes > 0))
     with pytest.raises(ValueError, match="needs two axes"):
         plots.heat_map(study.mse.sel(eta=2))
 

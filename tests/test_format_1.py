@@ -25,7 +25,6 @@ def assert_same(stored, fresh):
     ("name", "study", "seeds"),
     [
         ("simulation", format_1.simulation, 3),
-        ("limit-study", format_1.limit_study, 4),
         ("control", format_1.control, 2),
         ("own-functions", format_1.own_functions, 2),
     ],
@@ -37,6 +36,19 @@ def test_a_finished_study_opens_whole_and_takes_more_seeds(name, study, seeds, c
     assert_same(study(seeds + 1, out=folder), study(seeds + 1))
     assert all(path.read_bytes() == contents for path, contents in before.items())
     assert_same(gj.load(folder), study(seeds + 1))
+
+
+def test_a_limit_study_opens_whole_and_takes_more_seeds(copied, updates):
+    """Its runs are kept. Their analysis is today's, without the statistics that were not taken then."""
+    stored = gj.load(FOLDER / "limit-study")
+    xr.testing.assert_identical(stored, xr.load_dataset(FOLDER / "limit-study" / "limits.nc"))
+    more = format_1.limit_study(5, out=copied("limit-study"))
+    assert sum(updates) == more.steps.sum()
+    fresh = format_1.limit_study(5)
+    assert set(stored) <= set(more) and "joint_escape_probability" in set(fresh) - set(more)
+    assert_same(more, fresh[list(more)])
+    runs = [name for name in stored if name.startswith("run_")]
+    assert_same(stored[runs], more[runs].isel(seed=slice(4)))
 
 
 @pytest.mark.parametrize("change", [{"strength": 0.11}, {"power": 4}], ids=["algorithm", "record"])

@@ -40,6 +40,34 @@ class CallsBack(gj.LinearAlgorithm):
         return jax.pure_callback(lambda value: WEIGHT * value, delta, delta) * z.e
 
 
+def weighted(vector):
+    return WEIGHT * vector
+
+
+@jax.jit
+def jitted(vector):
+    return WEIGHT * vector
+
+
+def body(index, vector):
+    return WEIGHT * vector
+
+
+class NamedBranch(gj.LinearAlgorithm):
+    def theta_direction(self, z, state):
+        return jax.lax.cond(z.rho > 0, weighted, jnp.zeros_like, z.delta(state.theta) * z.e)
+
+
+class NamedLoop(gj.LinearAlgorithm):
+    def theta_direction(self, z, state):
+        return jax.lax.fori_loop(0, 1, body, z.delta(state.theta) * z.e)
+
+
+def by_jitted_helper(weight):
+    globals()["WEIGHT"] = weight
+    return gj.TD(0.1, trace_clip=lambda e: jitted(e))
+
+
 def by_global(weight, kind=ReadsGlobal):
     globals()["WEIGHT"] = weight
     return kind(0.1)
@@ -86,7 +114,7 @@ def by_optimiser(weight):
 
 SCALINGS = [
     by_global,
-    functools.partial(by_global, kind=CallsBack),
+    by_jitted_helper,
     by_array_changed_in_place,
     by_default,
     by_class_attribute,
@@ -109,7 +137,11 @@ def with_vjp(weight):
 
 
 CASES = {
-    **{getattr(build, "__name__", "by_callback"): (build, lambda weight: gj.TD(0.1 * weight)) for build in SCALINGS},
+    **{build.__name__: (build, lambda weight: gj.TD(0.1 * weight)) for build in SCALINGS},
+    **{
+        kind.__name__: (functools.partial(by_global, kind=kind), lambda weight: gj.TD(0.1 * weight))
+        for kind in (CallsBack, NamedBranch, NamedLoop)
+    },
     **{
         build.__name__: (build, lambda weight: gj.TD(0.1, regularizer=gj.regularizers.Ridge(weight)))
         for build in (with_jvp, with_vjp)
@@ -130,9 +162,10 @@ def test_an_edit_runs_anew_and_is_not_mixed_with_the_stored_result(case, tmp_pat
     assert not updates
 
 
-def test_an_edit_changes_the_theory_and_a_rollout():
+@pytest.mark.parametrize("kind", [ReadsGlobal, NamedBranch])
+def test_an_edit_changes_the_theory_and_a_rollout(kind):
     for weight in (1.0, 0.5):
-        own, plain = by_global(weight), gj.TD(0.1 * weight)
+        own, plain = by_global(weight, kind), gj.TD(0.1 * weight)
         paths = [gj.theory.mean_path(MDP.problem, each, steps=10, at=1).theta for each in (own, plain)]
         np.testing.assert_allclose(*paths, atol=1e-12)
         thetas = [gj.rollout(MDP.problem, each, steps=10, seed=0).theta for each in (own, plain)]
@@ -170,6 +203,19 @@ def test_the_same_code_defined_again_does_not_compile_again(compilations):
     compilations.clear()
     run_all()
     assert not compilations
+
+
+def test_a_numpy_constant_keeps_its_precision_in_gtdjax_and_in_the_users_own_code():
+    """JAX remembers an array in the precision of the first trace that holds it."""
+    weights = np.full(3, 0.1)
+    plain = run(gj.TD(0.1, regularizer=gj.regularizers.Ridge(0.2))).final_theta
+    algorithm = gj.TD(0.1, regularizer=lambda theta: weights @ theta**2)
+    users_own = jax.jit(lambda vector: weights * vector)
+    for _ in range(2):
+        np.testing.assert_allclose(run(algorithm).final_theta, plain, rtol=1e-13)
+        np.testing.assert_allclose(gj.rollout(MDP.problem, algorithm, steps=30, seed=0).theta, plain[0], rtol=1e-13)
+        gj.theory.solve(MDP.problem, algorithm)
+        assert jnp.asarray(weights).dtype == users_own(jnp.ones(3)).dtype == np.float32
 
 
 @pytest.fixture

@@ -88,7 +88,7 @@ class Tallier(Learner):
         return {}
 
     def watched(self, state):
-        return (state.theta,)
+        return {"sum": state.theta}
 
     def shared_settings(self):
         return None

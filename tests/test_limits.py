@@ -132,7 +132,8 @@ def test_on_baird_the_stationary_covariance_is_zero_and_a_short_study_is_not_mix
     exact = exact_moments(baird, algorithm)
     assert not exact.theta_cov.any() and abs(exact.bias).max() < 1e-12
     np.testing.assert_allclose(np.linalg.norm(exact.theta_mean, axis=1), 8.63, atol=0.005)
-    study = gj.limits.study(baird, algorithm, burn_in=50, horizon=10, seeds=8, epsilon=0.1)
+    with pytest.warns(UserWarning, match=r"no setting of GTDb has mixed.*burn_in=[1-9][.\de+]{5,} would do"):
+        study = gj.limits.study(baird, algorithm, burn_in=50, horizon=10, seeds=8, epsilon=0.1)
     assert not study.mixed.any() and study.bias.isnull().all() and study.variance_slope.isnull().all()
     np.testing.assert_allclose(study.slowest_rate, 2.37e-5, rtol=0.01)
     assert study.attrs["extrapolation"].startswith("refused")
@@ -232,7 +233,7 @@ def test_the_intervals_cover_the_exact_values_95_times_in_100():
     spread = (studies.theta_mean - studies.theta_mean.mean("seed")) ** 2 * 20 / 19
     samples = studies.theta_mean, studies.theta_cov + spread, studies.mean_squared_distance
     values = exact.theta_mean.item(), exact.theta_cov.item(), exact.bias.item() ** 2 + exact.theta_cov.item()
-    found = [intervals.of_mean(each, 0.95) for each in samples]
+    found = [intervals.of_mean(samples[0], 0.95), *(intervals.of_squares(each, 0.95) for each in samples[1:])]
     for interval, value in zip(found, values, strict=True):
         assert ((interval.low < value) & (value < interval.high)).mean() == pytest.approx(0.95, abs=0.05)
     first = gj.limits.study(TWO_STATES, algorithm, burn_in=150, horizon=250, seeds=20, epsilon=1)
@@ -249,6 +250,8 @@ def study(algorithm, problem=TWO_STATES, **options):
     [
         (lambda: study(gj.TD(0.1), seeds=2), "at least 3 seeds"),
         (lambda: study(gj.TD(0.1), horizon=0), "horizon"),
+        (lambda: study(gj.TD(0.01), gj.problems.baird(), burn_in=None), "the mean dynamics of no setting decay"),
+        (lambda: study(gj.GTDb(0.002, eta=4), gj.problems.baird(), burn_in=None), "calls for burn_in="),
         (lambda: study(gj.TD(0.1), epsilon=-1), "epsilon"),
         (lambda: study(gj.TD(0.0)), "positive stepsizes"),
         (lambda: study(gj.TD(1e-13)), "the limit is"),

@@ -82,6 +82,36 @@ def test_a_rule_keeps_typed_state_and_branches_on_an_option(restart):
     assert run.resets[-1] == resets and (resets > 0) == restart
 
 
+class Preconditioned(gj.TD):
+    weights: gj.Vector = None
+
+    def theta_direction(self, z, state):
+        return self.weights * gj.as_vector(super().theta_direction(z, state))
+
+
+def test_a_rule_builds_on_its_parent_with_a_vector_whose_entries_are_swept():
+    k = gj.axis("k", [0.5, 1, 2])
+    result = final(Preconditioned(0.05, weights=[k, 0.5 * k, 0.1]))
+    theta = np.zeros(3)
+    for t, e in with_traces(0):
+        theta = theta + 0.05 * np.array([2, 1, 0.1]) * delta(t, theta) * e
+    np.testing.assert_allclose(result.final_theta.sel(k=2, seed=1), theta, atol=1e-12)
+
+
+def test_interpolation_is_right_and_fused():
+    clipped = gj.TD(
+        ALPHA, lam=0.9, trace_clip=lambda e: jnp.interp(e, np.array([-0.5, 0, 0.5]), np.array([-0.5, 0, 0.5]))
+    )
+    xr.testing.assert_allclose(final(clipped), final(gj.TD(ALPHA, lam=0.9, trace_clip=gj.clips.Componentwise(0.5))))
+
+
+class HeavyBall(gj.GTDa):
+    beta: float = 0.9
+
+    def theta_direction(self, z, state):
+        return self.beta * z.e
+
+
 class Fading(gj.lambdas.Rule):
     rate: float
 
@@ -129,6 +159,22 @@ def branching(self, z, state):
 
 
 REFUSALS = {
+    "weights must hold one number for each feature, but is an axis": lambda: final(
+        Preconditioned(0.1, weights=np.ones(3) * gj.axis("k", [1, 2, 3]))
+    ),
+    "theta0 must hold one number for each feature, but is an axis": lambda: gj.TD(0.1, theta0=np.ones(3) * ALPHA),
+    "declares beta, which already sets the stepsize of x": lambda: final(HeavyBall(0.1)),
+    "beta must be finite and not negative": lambda: HeavyBall(0.1, -1),
+    "did you mean x_direction": lambda: final(rule(x_directon=branching)(0.1)),
+    "which TrueOnlineGTD does not call": lambda: final(
+        type("Mine", (gj.TrueOnlineGTD,), {"theta_direction": branching})(0.1, 0.1)
+    ),
+    "gtdjax.as_vector sums": lambda: final(
+        rule(theta_direction=lambda self, z, state: gj.TD.theta_direction(self, z, state) - state.theta)(0.1)
+    ),
+    "declare an option with gtdjax.static": lambda: final(
+        rule(__annotations__={"size": int}, size=2, init_memory=lambda self, features: jnp.zeros(self.size))(0.1)
+    ),
     r"Mine.theta_direction must return a vector of shape \(3,\).*got \(\)": lambda: final(
         rule(theta_direction=lambda self, z, state: z.e @ state.theta)(0.1)
     ),

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import oracle
 import pytest
 import xarray as xr
@@ -149,6 +150,29 @@ def test_any_other_rule_is_refused_by_the_theory_and_still_simulated(reason):
     A, b, _ = oracle.mean_field(MDP, algorithm.lam)
     assert result.distance[0, 0] == pytest.approx(np.linalg.norm(np.linalg.solve(A, b)))
     assert "minimisers of J + p, which may not be its limit" in result.attrs["objective"]
+
+
+def test_a_rule_whose_correction_cancels_its_direction_has_no_limit():
+    class Cancelled(gj.GradientTD):
+        theta_direction = gj.GradientTD.x_direction
+
+    with pytest.raises(theory.NotCovered, match="no mean direction"):
+        theory.solve(MDP.problem, Cancelled(0.01, 0.1))
+
+
+def test_a_rule_that_freezes_a_weight_is_not_called_unstable():
+    class Frozen(gj.LinearAlgorithm):
+        def theta_direction(self, z, state):
+            return z.delta(state.theta) * z.e * np.array([1, 1, 0.0])
+
+    with pytest.raises(theory.NotCovered, match="many points of rest"):
+        theory.stationary_moments(MDP.problem, Frozen(0.01))
+
+
+def test_an_optimiser_with_weight_decay_does_not_get_the_plain_limit():
+    with pytest.raises(theory.NotCovered, match="its optimiser moves the limit"):
+        theory.solve(MDP.problem, gj.TD(0.01, optimizer=optax.adamw))
+    assert "without the optimiser" in repr(theory.solve(MDP.problem, gj.TD(0.01, optimizer=optax.adam)))
 
 
 class Shifted(gj.regularizers.Ridge):

@@ -172,7 +172,7 @@ def test_records_match_the_theory_and_the_replay():
     solution = gj.theory.solve(mdp.problem, algorithm)
     close(result.objective, solution.objective(result.theta))
     close(result.distance, solution.distance(result.theta))
-    close(result.average_distance, solution.distance(result.theta_average))
+    close(result.average_distance, solution.distance(result.theta_average).where(result.step > 10))
     close(result["sum"], result.theta.sum("feature"))
     np.testing.assert_allclose(result.trace_norm, np.linalg.norm(result.e, axis=-1))
     np.testing.assert_allclose(result.pair, (result.x.values * result.e.values)[..., :2])
@@ -182,7 +182,7 @@ def test_records_match_the_theory_and_the_replay():
     np.testing.assert_allclose(result.tracking_error, np.linalg.norm(result.x - tracked, axis=-1))
     for name in ("theta", "x"):
         close(result[f"{name}_average"].sel(step=33, drop=True), result[name].sel(step=slice(10, 32)).mean("step"))
-        close(result[f"{name}_average"].sel(step=slice(10)), result[name].sel(step=slice(10)))
+        assert result[f"{name}_average"].sel(step=slice(10)).isnull().all()
 
 
 def test_a_diverged_run_is_a_result_and_leaves_its_neighbours_alone():
@@ -196,13 +196,13 @@ def test_a_diverged_run_is_a_result_and_leaves_its_neighbours_alone():
     lost = wild.isel(alpha=1)
     assert lost.diverged.all() and not any(variable.isnull().any() for variable in lost.values())
     assert np.isposinf(lost.rmsve.mean("seed")[-1]) and np.isposinf(lost.max_distance).all()
-    first_overflow = lost.step[(np.isinf(lost.rmsve) | np.isinf(lost.rmspbe)).argmax("step")]
-    assert (lost.diverged_at == first_overflow).all() and (lost.diverged_at > 0).all()
+    at_divergence = lost.rmsve.sel(step=lost.diverged_at)
+    assert (at_divergence > 1e12).all() and (lost.rmsve.sel(step=lost.diverged_at - 40) < 1e14).all()
 
 
-def test_an_error_that_overflows_before_theta_marks_the_run():
+def test_an_error_that_overflows_before_theta_does_not_mark_the_run():
     result = gj.simulate(gj.problems.two_state(), gj.TD(0.0, theta0=[1e200]), steps=2, seeds=1)
-    assert result.final_theta.item() == 1e200 and result.diverged_at.item() == 0 and np.isposinf(result.rmsve).all()
+    assert result.final_theta.item() == 1e200 and result.diverged_at.item() == -1 and np.isposinf(result.rmsve).all()
 
 
 def test_a_projection_leaves_runs_inside_their_ball_untouched_to_the_last_bit():

@@ -140,6 +140,14 @@ def test_users_code_is_known_by_what_it_computes(tmp_path, monkeypatch):
         run(algorithm=Residual(0.1, regularizer=renamed), out=tmp_path)
 
 
+def test_errors_from_two_estimates_of_the_optimum_are_not_mixed(tmp_path, monkeypatch):
+    algorithm = gj.TD(0.1, lam=gj.lambdas.Scaled(1))
+    run(algorithm=algorithm, record="rmspbe", out=tmp_path)
+    monkeypatch.setattr("gtdjax.theory.tails.is_light", lambda *_: False)
+    with pytest.raises(ValueError, match="differs in the estimate of the optimum"):
+        run(PROBLEM.with_features(PROBLEM.features), algorithm, record="rmspbe", seeds=11, out=tmp_path)
+
+
 def test_a_changed_problem_for_an_earlier_seed_is_refused(tmp_path):
     garnet = partial(gj.problems.garnet, states=5, features=3)
     run(garnet, gj.TD(0.1), seeds=2, out=tmp_path)

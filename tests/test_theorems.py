@@ -56,6 +56,7 @@ def test_diminishing_stepsizes_bring_every_run_to_the_stated_set(theorem):
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:no setting of")
 def test_escape_becomes_unlikely_as_constant_stepsizes_shrink(theorems, algorithm):
     assert set(theorems) <= set(gj.theory.check(PROBLEM, algorithm).applies)
     epsilon = 0.15 * np.linalg.norm(gj.theory.solve(PROBLEM, algorithm).theta)
@@ -90,3 +91,39 @@ def test_remark_4_4_a_small_x_ball_stops_gtdb_short_but_not_gtda():
     assert distance.sel(algorithm="GTDa").max() < 2 and distance.sel(algorithm="GTDb", x_radius=100).median() < 2
     slow = gj.theory.mean_path(baird, algorithms["GTDb"], steps=500_000, kind="slow").distance[:, -1]
     assert slow[0] > 15 and slow[1] < 2
+
+
+BY_STATES = gj.lambdas.Composite([0, 1, 0, 1, 1], [0.8, 0.2])
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "expected"),
+    [
+        (gj.GTDb(**SLOW, lam=BY_STATES, trace_clip=20, **BALLS), []),
+        (gj.GTDa(Power(1, 1), eta=1, lam=BY_STATES, trace_clip=20, **BALLS), []),
+        (gj.GTDa(Power(1, 1), eta=1, lam=BY_STATES, **BALLS), ["4.3"]),
+        (gj.GTDb(**SLOW, x_update="weighted", **BALLS), []),
+        (gj.GTDb(**SLOW, lam=gj.lambdas.Retrace(), trace_clip=20, **BALLS), []),
+        (gj.GTDb(**SLOW, lam=gj.lambdas.Retrace(), **BALLS), ["3.4"]),
+        (gj.GTDb(Power(0.1, 0), Power(0.01, 0), **BALLS), []),
+        (gj.GTDb(Power(0.01, 0), 0.1, **BALLS), ["3.4"]),
+    ],
+    ids=[
+        "biased composite",
+        "the same, one scale",
+        "composite, 1/n",
+        "weighted",
+        "clipped Retrace",
+        "Retrace",
+        "α > β",
+        "α < β",
+    ],
+)
+def test_check_claims_no_more_than_the_report(algorithm, expected):
+    assert gj.theory.check(PROBLEM, algorithm).applies == expected
+
+
+def test_a_lambda_that_neither_is_a_function_of_the_state_nor_bounds_the_traces_is_not_admissible():
+    algorithm = gj.GTDb(**SLOW, lam=gj.lambdas.TruncatedRetrace(1.5, np.inf), **BALLS)
+    finding = gj.theory.check(gj.problems.four_loops(), algorithm)["3.4"].findings["Assumption 2.1"]
+    assert finding.holds is False and "Condition 2.3" in finding.text

@@ -50,6 +50,9 @@ def scores(result: xr.Dataset, metric: str = "rmsve", score: str = "auc") -> xr.
     else:
         curves = [str(name) for name, each in result.items() if "step" in each.dims and "feature" not in each.dims]
         curve = result[one_of("recorded metric", metric, curves)]
+        if metric.startswith("average_") and metric not in MAXIMISED:
+            # An average has no value until it has begun.
+            curve = curve.dropna("step", how="all")
         length = int(curve.step[-1] - curve.step[0])
         with np.errstate(over="ignore", invalid="ignore"):
             values = curve.integrate("step") / length if score == "auc" and length else curve.isel(step=-1, drop=True)

@@ -14,15 +14,12 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from gtdjax.analysis import compare, intervals, style
+from gtdjax.analysis.limit_plots import escape, scaling
 from gtdjax.core.checks import one_of
 
 __all__ = ["cloud", "escape", "heat_map", "learning_curves", "scaling", "sensitivity", "trace_tail"]
 
-PREDICTION = Line2D([], [], color="black", linestyle="--", linewidth=1)
-
-
-def _variable(dataset: xr.Dataset, name: str) -> xr.DataArray:
-    return dataset[one_of("variable", name, map(str, dataset.data_vars))]
+MEAN_SQUARES = {"distance": "mse", "rmsve": "msve", "rmspbe": "mspbe"}
 
 
 def _mean_and_band(samples: xr.DataArray, confidence: float) -> intervals.Interval:
@@ -32,12 +29,9 @@ def _mean_and_band(samples: xr.DataArray, confidence: float) -> intervals.Interv
     return intervals.Interval(mean, mean, mean)
 
 
-def _draw(ax: Axes, x: Any, found: Any, look: dict[str, Any], log: bool) -> Line2D:
-    value, low, high = (style.shown(each) for each in found)
-    # A band that reaches zero would swamp a logarithmic axis.
-    low = np.maximum(low, value / 10) if log else low
-    ax.fill_between(x, low, high, color=look["color"], alpha=0.2, linewidth=0)
-    return ax.plot(x, value, linewidth=1.4, markersize=4, **look)[0]
+def _root_mean_square(samples: xr.DataArray, confidence: float) -> list[xr.DataArray]:
+    with np.errstate(over="ignore"):
+        return [end.clip(min=0) ** 0.5 for end in _mean_and_band(samples**2, confidence)]
 
 
 def learning_curves(
@@ -45,6 +39,7 @@ def learning_curves(
     metric: str = "rmspbe",
     *,
     mean_path: xr.Dataset | None = None,
+    moments: xr.Dataset | None = None,
     band: str = "interval",
     log: bool | None = None,
     confidence: float = 0.95,
@@ -53,30 +48,42 @@ def learning_curves(
     """The mean over seeds against the step, with a band, and ``theory.mean_path`` dashed.
 
     ``band`` is ``"interval"``, the mean's confidence interval, or ``"quantiles"``, the median and the middle 80% of
-    the runs. A mean ends where a run diverges, and the legend says how many did.
+    the runs. A mean ends where a run diverges, and the legend says how many did. With ``moments`` from
+    ``theory.moments``, the curve is the root of the mean square over seeds, and its exact value is dotted.
     """
-    curves, entries = _variable(result, metric), []
+    curves = style.variable(result, metric)
+    entries = []
+    if moments is not None and band != "interval":
+        raise ValueError("moments gives a mean square, which has no place among quantiles")
     log = metric not in compare.MAXIMISED if log is None else log
     ax = style.axes_or_new(ax)
     for cell, label, look in style.lines(curves, "seed", "step"):
         own = curves.isel(cell)
-        if one_of("band", band, ("interval", "quantiles")) == "interval":
-            found: Any = _mean_and_band(own, confidence)
+        if moments is not None:
+            found: Any = _root_mean_square(own, confidence)
+            exact = style.matching(moments[MEAN_SQUARES[one_of("metric with moments", metric, MEAN_SQUARES)]], own)
+            exact = exact.mean("seed") if "seed" in exact.dims else exact
+            ax.plot(exact.step, style.shown(exact) ** 0.5, color="black", linestyle=":", linewidth=1.2, zorder=3)
+        elif one_of("band", band, ("interval", "quantiles")) == "interval":
+            found = _mean_and_band(own, confidence)
         else:
             found = np.quantile(own.transpose("seed", "step").values, [0.5, 0.1, 0.9], axis=0, method="nearest")
-        line = _draw(ax, own.step, found, look | {"marker": None}, log)
+        line = style.draw(ax, own.step, found, look | {"marker": None}, log)
         lost = float((own == np.inf).any("step").mean())
         entries.append((line, f"{label} ({lost:.0%} diverged)".strip() if lost else label))
-        if mean_path is not None and (path := style.matching(_variable(mean_path, metric), own)).notnull().any():
+        if mean_path is not None and (path := style.matching(style.variable(mean_path, metric), own)).notnull().any():
             path = path.mean("seed") if "seed" in path.dims else path
             ax.plot(
                 path.step, style.shown(path), color=look["color"] if label else "black", linestyle="--", linewidth=1
             )
     ax.set_yscale("log" if log else "linear")
     ax.ticklabel_format(axis="x", scilimits=(-3, 5), useMathText=True)
-    return style.finish(
-        ax, "step", style.title(metric), entries + [(PREDICTION, "mean path")] * (mean_path is not None)
-    )
+    if mean_path is not None:
+        entries.append((style.PREDICTION, "mean path"))
+    if moments is not None:
+        entries.append((Line2D([], [], color="black", linestyle=":", linewidth=1.2), "exact"))
+    label = style.title(metric) + (", root mean square over seeds" if moments is not None else "")
+    return style.finish(ax, "step", label, entries)
 
 
 def sensitivity(
@@ -108,7 +115,7 @@ def sensitivity(
         # Near divergence an error's interval is wider than the error itself, and says nothing.
         found = value, low.where((low > value / 2) | (sign < 0)), high
         entries.append(
-            (_draw(ax, runs[x], found, look | {"marker": look["marker"] if lines is None else None}, False), label)
+            (style.draw(ax, runs[x], found, look | {"marker": look["marker"] if lines is None else None}, False), label)
         )
     if runs[x].min() > 0 and runs[x].max() >= 20 * runs[x].min():
         ax.set_xscale("log")
@@ -182,60 +189,6 @@ def heat_map(
     return ax
 
 
-def scaling(
-    study: xr.Dataset,
-    quantity: str = "bias_norm",
-    *,
-    prediction: xr.Dataset | None = None,
-    x: str = "alpha",
-    ax: Axes | None = None,
-) -> Axes:
-    """A quantity of ``limits.study``, such as ``bias_norm`` or ``variance``, against a stepsize.
-
-    ``prediction`` comes from ``theory.stationary_moments`` or, for the variance, ``theory.gaussian_moments``.
-    """
-    values, ax, entries = _variable(study, quantity), style.axes_or_new(ax), []
-    along = one_of("axis", x, map(str, values.dims))
-    for cell, label, look in style.lines(values, along):
-        value, low, high = (style.shown(study[quantity + end].isel(cell)) for end in ("", "_low", "_high"))
-        bars = [value - np.maximum(low, value / 10), high - value]
-        marks: dict[str, Any] = look | {"linestyle": "none", "markersize": 4, "capsize": 2}
-        drawn = ax.errorbar(values[along], value, bars, **marks)
-        entries.append((drawn[0], label or "simulation"))
-        if prediction is not None:
-            own = study.isel(cell)
-            curve = _predicted(style.matching(prediction, own[quantity]), own, quantity).sortby(along)
-            ax.plot(
-                curve[along], style.shown(curve), color=look["color"] if label else "black", linestyle="--", linewidth=1
-            )
-    ax.set(xscale="log", yscale="log" if (style.shown(values) > 0).any() else "linear")
-    return style.finish(
-        ax, style.title(x), style.title(quantity), entries + [(PREDICTION, "prediction")] * (prediction is not None)
-    )
-
-
-def _predicted(prediction: xr.Dataset, study: xr.Dataset, quantity: str) -> xr.DataArray:
-    with np.errstate(invalid="ignore"):
-        variance = xr.dot(
-            prediction.theta_cov, xr.DataArray(np.eye(study.sizes["feature"]), dims=("feature", "feature2"))
-        )
-    choices = {"variance": variance}
-    if "bias" in prediction:
-        squared_bias = (prediction.bias**2).sum("feature", skipna=False)
-        choices |= {"bias_norm": squared_bias**0.5, "mse": squared_bias + variance}
-    return choices[one_of("predicted quantity", quantity, choices)]
-
-
-def escape(study: xr.Dataset, *, ax: Axes | None = None) -> Axes:
-    """The escape probability of (3.33) against ε, with its exact interval."""
-    values, ax, entries = _variable(study, "escape_probability"), style.axes_or_new(ax), []
-    for cell, label, look in style.lines(values, "epsilon"):
-        found = (study[f"escape_probability{end}"].isel(cell).sortby("epsilon") for end in ("", "_low", "_high"))
-        entries.append((_draw(ax, np.sort(values.epsilon), found, look, False), label))
-    ax.set(xscale="log", ylim=(-0.03, 1.03))
-    return style.finish(ax, "ε", "escape probability", entries, beside=True)
-
-
 def cloud(
     theta: xr.DataArray,
     *,
@@ -268,7 +221,7 @@ def cloud(
             )
             ring = own.theta_mean.values[pair, None] + directions * radii @ [np.cos(angles), np.sin(angles)]
             ax.plot(*ring, color="black", linestyle="--", linewidth=1)
-    entries += [(PREDICTION, f"predicted {mass:.0%} ellipse")] * (prediction is not None)
+    entries += [(style.PREDICTION, f"predicted {mass:.0%} ellipse")] * (prediction is not None)
     if optimum is not None:
         entries.append((ax.plot(*np.asarray(optimum)[pair], "k*", markersize=9)[0], "optimum"))
     return style.finish(ax, f"θ[{pair[0]}]", f"θ[{pair[1]}]", entries)
@@ -276,7 +229,7 @@ def cloud(
 
 def trace_tail(result: xr.Dataset, *, index: Any = None, ax: Axes | None = None) -> Axes:
     """P(‖e‖ > t) from the statistic ``trace_tail``, with slopes from ``theory.trace_tail_index`` dashed."""
-    tails, ax, entries = _variable(result, "trace_tail"), style.axes_or_new(ax), []
+    tails, ax, entries = style.variable(result, "trace_tail"), style.axes_or_new(ax), []
     tails = (tails.mean("seed") if "seed" in tails.dims else tails).sortby("threshold")
     for cell, label, look in style.lines(tails, "threshold"):
         own = tails.isel(cell)
@@ -294,4 +247,4 @@ def trace_tail(result: xr.Dataset, *, index: Any = None, ax: Axes | None = None)
                 linewidth=0.9,
             )
     ax.set(xscale="log", yscale="log")
-    return style.finish(ax, "t", "P(‖e‖ > t)", entries + [(PREDICTION, "exact tail index")] * (index is not None))
+    return style.finish(ax, "t", "P(‖e‖ > t)", entries + [(style.PREDICTION, "exact tail index")] * (index is not None))

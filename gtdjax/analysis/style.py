@@ -8,6 +8,9 @@ import matplotlib as mpl
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from gtdjax.core.checks import one_of
 
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 """Okabe and Ito's colours, which stay distinct with colour blindness."""
@@ -16,6 +19,8 @@ DASHES = ("-", "-.", ":")
 MARKERS = "osD^vP<X>"
 MOST_LINES = 24
 LARGEST_SHOWN = 1e100
+
+PREDICTION = Line2D([], [], color="black", linestyle="--", linewidth=1)
 
 NAMES = {
     "alpha": "α",
@@ -48,6 +53,11 @@ NAMES = {
     "mse": "mean squared error",
     "averaged_mse": "mean squared error of the average",
     "averaged_variance": "variance of the average",
+    "escape_probability": "escape probability",
+    "averaged_escape_probability": "escape probability of the average",
+    "joint_escape_probability": "escape probability of (θ, x)",
+    "average_rmsve": "RMSVE of the average",
+    "average_rmspbe": "RMSPBE of the average",
 }
 
 
@@ -72,6 +82,18 @@ def shown(values: Any) -> np.ndarray:
     """With gaps where the values are too large to draw."""
     values = np.asarray(values, float)
     return np.where(np.abs(values) < LARGEST_SHOWN, values, np.nan)
+
+
+def variable(dataset: xr.Dataset, name: str) -> xr.DataArray:
+    return dataset[one_of("variable", name, map(str, dataset.data_vars))]
+
+
+def draw(ax: Axes, x: Any, found: Any, look: dict[str, Any], log: bool) -> Line2D:
+    value, low, high = (shown(each) for each in found)
+    # A band that reaches zero would swamp a logarithmic axis.
+    low = np.maximum(low, value / 10) if log else low
+    ax.fill_between(x, low, high, color=look["color"], alpha=0.2, linewidth=0)
+    return ax.plot(x, value, linewidth=1.4, markersize=4, **look)[0]
 
 
 def lines(array: xr.DataArray, *along: Any) -> Iterator[tuple[dict[Any, int], str, dict[str, Any]]]:

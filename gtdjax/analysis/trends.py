@@ -1,31 +1,42 @@
 """How the results of a limit study change with the stepsizes."""
 
-from typing import Any
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import xarray as xr
 
-from gtdjax.analysis import intervals
+from gtdjax.analysis import intervals, norms
+from gtdjax.core import datasets
 from gtdjax.core.checks import one_of
 from gtdjax.theory.gaps import NotCovered
+
+Axes: TypeAlias = str | Sequence[str] | None
 
 QUANTITIES = ("bias_norm", "variance", "mse", "averaged_variance", "averaged_mse")
 STEPSIZES = ("alpha", "beta")
 
+CLEAR_OF_NOISE = 0.6
+"""A bias enters a fit if its lower end is this share of it. Nearer the noise, only the lucky ones would enter."""
 
-def _stepsizes(study: xr.Dataset, over: Any) -> tuple[list[xr.DataArray], list[str]]:
+
+def _stepsizes(study: xr.Dataset, over: Axes) -> tuple[list[xr.DataArray], list[str]]:
     """α, and β if there is one; and the axes to fit over."""
     rates = [study[f"stepsize_{name}"] for name in STEPSIZES if f"stepsize_{name}" in study.variables]
     if not rates:
         raise ValueError("this needs the result of gtdjax.limits.study")
+    rates = [rate for rate in rates if rate.notnull().any()]
     dims = [str(dim) for dim in study.mixed.dims if any(dim in rate.dims for rate in rates)]
     return rates, dims if over is None else [one_of("axis", dim, dims) for dim in np.atleast_1d(over).tolist()]
 
 
-def _fit_weights(study: xr.Dataset, over: Any, weigh: Any) -> tuple[xr.DataArray, list[str]]:
-    """Weights (stepsize, cells) whose sums with a quantity are fits over the cells that are mixed and finite."""
+def _fit_weights(
+    study: xr.Dataset, over: Axes, usable: xr.DataArray, weigh: Callable[[np.ndarray], np.ndarray]
+) -> tuple[xr.DataArray, list[str]]:
+    """Weights (stepsize, cells) whose sums with a quantity are fits over the ``usable`` cells."""
     rates, dims = _stepsizes(study, over)
-    usable = study.mixed & np.isfinite(study.run_squared_distance).all("seed")
     usable, *rates = xr.broadcast(usable, *rates)
 
     def one_fit(usable: np.ndarray, *rates: np.ndarray) -> np.ndarray:
@@ -43,6 +54,22 @@ def _fit_weights(study: xr.Dataset, over: Any, weigh: Any) -> tuple[xr.DataArray
         vectorize=True,
     )
     return weights.assign_coords(stepsize=list(STEPSIZES[: len(rates)])), dims
+
+
+def _for_each_algorithm(fit: Callable[[xr.Dataset], xr.Dataset], study: xr.Dataset) -> xr.Dataset:
+    """An algorithm that the fit refuses gets NaN, unless all do."""
+    if "algorithm" not in study.dims:
+        return fit(study)
+    names = study.algorithm.values.tolist()
+    fits = {}
+    for name in names:
+        try:
+            fits[name] = fit(datasets.one_algorithm(study, name).drop_vars("algorithm")).reset_coords(drop=True)
+        except NotCovered:
+            if name == names[-1] and not any(fits.values()):
+                raise
+            fits[name] = xr.Dataset()
+    return datasets.joined(fits, json.loads(study.attrs["axes"]))
 
 
 def _rank(design: np.ndarray) -> int:
@@ -76,39 +103,53 @@ def _quantities(runs: xr.Dataset) -> xr.DataArray:
     values, within = errors.values, runs.run_variance.transpose(*errors.dims[:-1]).values.mean(-1)
     squared = runs.run_squared_distance.transpose(*errors.dims[:-1]).values.mean(-1)
     spread = values.var(-2, ddof=1).sum(-1)
-    each = [np.linalg.norm(values.mean(-2), axis=-1), within + spread, squared, spread, (values**2).sum(-1).mean(-1)]
+    bias = np.sqrt(norms.unbiased_square(values))
+    each = [bias, within + spread, squared, spread, (values**2).sum(-1).mean(-1)]
     return xr.DataArray(each, dims=("quantity", *errors.dims[:-2]))
 
 
-def scaling(study: xr.Dataset, over: Any = None, confidence: float = 0.95) -> xr.Dataset:
-    """The exponents a and b in quantity ∝ α^a β^b, fitted over the cells that have mixed.
+def scaling(study: xr.Dataset, over: Axes = None, confidence: float = 0.95) -> xr.Dataset:
+    """The exponents a and b in quantity ∝ α^a β^b, fitted over the cells that have a finite interval.
 
     For each of ``bias_norm``, ``variance``, ``mse``, ``averaged_variance`` and ``averaged_mse`` it gives
-    ``…_slope`` with an interval, along the dimension ``stepsize``. Where α and β move together, each slope is that
-    along their line. A slope that the cells do not determine is NaN. ``over`` names the axes to fit over; by
-    default they are all along which a stepsize varies.
+    ``…_slope`` with an interval, along the dimension ``stepsize``. A bias within about five standard errors of 0 is
+    left out. Where α and β move together, each slope is that along their line. A slope that the cells do not determine
+    is NaN. ``over`` names the axes to fit over; by default they are all along which a stepsize varies.
     """
-    weights, dims = _fit_weights(study, over, _slope_weights)
+    return _for_each_algorithm(functools.partial(_scaling, over=over, confidence=confidence), study)
+
+
+def _scaling(study: xr.Dataset, over: Axes, confidence: float) -> xr.Dataset:
+    _stepsizes(study, over)
+    usable = {name: np.isfinite(study[f"{name}_high"]) & (study[name] > 0) for name in QUANTITIES}
+    bias = norms.of_norm(study.run_error, 0.95)
+    usable["bias_norm"] &= bias.low > CLEAR_OF_NOISE * bias.value
+    weights, dims = _fit_weights(study, over, xr.Dataset(usable).to_dataarray("quantity"), _slope_weights)
 
     def slopes(runs: xr.Dataset) -> xr.DataArray:
         with np.errstate(all="ignore"):
-            return _weighted(weights, np.log(_quantities(runs)), dims)  # type: ignore[arg-type]
+            return _weighted(weights, xr.ufuncs.log(_quantities(runs)), dims)
 
     found = intervals.by_jackknife(slopes, study[["run_error", "run_variance", "run_squared_distance"]], confidence)
-    parts = (intervals.Interval(*(end.isel(quantity=index) for end in found)) for index in range(len(QUANTITIES)))
-    return xr.Dataset(
-        {k: v for name, part in zip(QUANTITIES, parts, strict=True) for k, v in part.named(f"{name}_slope").items()}
-    )
+    variables: dict[str, xr.DataArray] = {}
+    for name in QUANTITIES:
+        variables |= intervals.Interval(*(end.sel(quantity=name, drop=True) for end in found)).named(f"{name}_slope")
+    return xr.Dataset(variables)
 
 
-def extrapolate(study: xr.Dataset, over: Any = None, confidence: float = 0.95) -> xr.Dataset:
+def extrapolate(study: xr.Dataset, over: Axes = None, confidence: float = 0.95) -> xr.Dataset:
     """The Richardson-Romberg extrapolation of the averaged iterates to zero stepsize, over the cells that have mixed.
 
     It removes the bias of first order. It needs two stepsizes on a ray of constant η, or cells from which both
     terms of c + aα + bβ can be told apart. It gives ``extrapolated_theta``, ``extrapolated_bias`` and
     ``extrapolated_bias_norm``, with intervals. ``over`` is as for ``scaling``.
     """
-    weights, dims = _fit_weights(study, over, _intercept_weights)
+    return _for_each_algorithm(functools.partial(_extrapolate, over=over, confidence=confidence), study)
+
+
+def _extrapolate(study: xr.Dataset, over: Axes, confidence: float) -> xr.Dataset:
+    _stepsizes(study, over)
+    weights, dims = _fit_weights(study, over, xr.ufuncs.isfinite(study.bias_norm_high), _intercept_weights)
     weights = weights.isel(stepsize=0, drop=True)
     if weights.isnull().all():
         raise NotCovered(
@@ -119,6 +160,6 @@ def extrapolate(study: xr.Dataset, over: Any = None, confidence: float = 0.95) -
     found = (
         intervals.of_mean(theta, confidence).named("extrapolated_theta")
         | intervals.of_mean(errors, confidence).named("extrapolated_bias")
-        | intervals.of_norm(errors, confidence).named("extrapolated_bias_norm")
+        | norms.of_norm(errors, confidence).named("extrapolated_bias_norm")
     )
     return xr.Dataset(found).where(weights.notnull().all(dims))

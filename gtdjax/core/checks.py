@@ -100,6 +100,15 @@ def vector(name: str, value: object, dim: str, low: float = -np.inf, high: float
     in_range(name, values, low, high, ends)
     if isinstance(value, xr.DataArray) and dim in value.dims and value.ndim > 1:
         return value.copy(data=values).transpose(dim, ...).drop_vars(dim, errors="ignore")
+    if (
+        isinstance(value, xr.DataArray)
+        and dim not in value.dims
+        and set(value.dims) & value.coords.keys() - value.indexes.keys()
+    ):
+        raise ValueError(
+            f"{name} must hold one number for each {dim}, but is an axis; an array times an axis pairs their values. "
+            "To sweep a vector, give a list of its entries, each of which may be an axis"
+        )
     if values.ndim != 1:
         raise ValueError(f"{name} must hold one number for each {dim}, but has shape {values.shape}")
     return values

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
@@ -41,10 +42,35 @@ class Traced(NamedTuple):
         return jax.tree.unflatten(jax.tree.structure(self.shapes), outputs)
 
 
+class RoundedConstant(ValueError):
+    """JAX has given a NumPy constant in the precision of another trace, which is still alive."""
+
+
 def trace(function: Callable[..., PyTree], *arguments: PyTree) -> Traced:
     """Trace afresh, so that the globals and closures that ``function`` reads have their present values."""
     # A new lambda escapes JAX's cache of traces.
-    return Traced(*jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments))
+    jaxpr, shapes = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
+    body, constants = opened(jaxpr)
+    if all(isinstance(constant, jax.Array) for constant in constants):
+        return Traced(jaxpr, shapes)
+    if any(
+        constant.dtype != shape_of(variable).dtype for constant, variable in zip(constants, body.constvars, strict=True)
+    ):
+        raise RoundedConstant("a NumPy array that the code reads is held by JAX in another precision; pass a copy")
+    # While a trace holds a user's own array, JAX gives it in that precision to the user's code too.
+    copies = [constant if isinstance(constant, jax.Array) else np.array(constant) for constant in constants]
+    evaluate = functools.partial(jax.core.eval_jaxpr, body, copies)
+    return Traced(jax.make_jaxpr(evaluate)(*jaxpr.in_avals), shapes)
+
+
+def detached(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """``function`` for ``jax.jit``, whose trace then holds only copies of the arrays that a user's code reads."""
+
+    def call(*arguments: PyTree) -> PyTree:
+        traced = trace(function, *arguments)
+        return traced.unflatten(jax.core.eval_jaxpr(*opened(traced.jaxpr), *jax.tree.leaves(arguments)))
+
+    return call
 
 
 def shapes_of(tree: PyTree) -> PyTree:

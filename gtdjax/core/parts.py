@@ -62,8 +62,8 @@ class Part(abc.ABC):  # noqa: B024
     def __post_init__(self) -> None:
         for field in fields_of(type(self)):
             value = getattr(self, field.name, None)
-            if "read" in field.metadata and not (value is None and field.default is None):
-                self._set(**{field.name: field.metadata["read"](field.name, value)})
+            if (read := _reader(type(self), field.name)) and not (value is None and field.default is None):
+                self._set(**{field.name: read(field.name, value)})
 
     def _set(self, **values: object) -> None:
         for name, value in values.items():
@@ -123,6 +123,13 @@ def describe(value: object) -> str:
 def fields_of(kind: type[Part]) -> tuple[dataclasses.Field, ...]:
     """In the order of the constructor's arguments, which is also the order of a result's axes."""
     return tuple(sorted(dataclasses.fields(kind), key=lambda field: bool(field.kw_only)))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _reader(kind: type[Part], name: str) -> Callable[[str, object], object] | None:
+    """The check of a field. A subclass that gives the field another default keeps it."""
+    fields = (getattr(base, "__dataclass_fields__", {}).get(name) for base in kind.__mro__)
+    return next((field.metadata["read"] for field in fields if field and "read" in field.metadata), None)
 
 
 def parts_in(tree: object) -> list[Part]:

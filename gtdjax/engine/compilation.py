@@ -32,6 +32,7 @@ class Signature:
     plan: Plan
     stops: int
     scratch: int
+    compensated: bool
     source_tree: PyTreeDef
     source: tuple[ShapeDtypeStruct, ...]
     structure: Structure
@@ -78,7 +79,7 @@ def program(signature: Signature) -> Program:
     operands = (signature.constant, signature.varying)
     constant, varying = reshaped(operands, lambda shape: shape[2:])
     one_run = signature.setup(signature.source, constant, varying, _WINDOW)
-    blueprint = Blueprint.of(one_run, signature.plan.dtype)
+    blueprint = Blueprint.of(one_run, signature.plan.dtype, signature.compensated)
 
     def lanes_last(leaves: Sequence[Array]) -> list[Array]:
         return [jnp.moveaxis(leaf, (0, 1), tiling.lane_axes) for leaf in leaves]

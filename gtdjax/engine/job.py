@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from gtdjax.core.sweeps import Sweep
-from gtdjax.engine.probes import Probe
+from gtdjax.engine.probes import Health, Probe
 from gtdjax.engine.sources import Source
 from gtdjax.rules.learner import Learner
 
@@ -19,6 +19,7 @@ class Operands(NamedTuple):
     algorithm: Learner
     records: dict[str, Probe]
     finals: dict[str, Probe]
+    health: Health
     seed: PyTree
     instance: PyTree
 
@@ -49,6 +50,11 @@ class Job:
     @property
     def updates(self) -> int:
         return self.sweep.size * len(self.seeds) * self.steps
+
+    @property
+    def compensated(self) -> bool:
+        """Whether the iterates keep what rounding drops. Over fewer steps, it comes to less than 0.1% of them."""
+        return self.dtype == np.float32 and self.steps > 2**14
 
     @property
     def scratch(self) -> int:

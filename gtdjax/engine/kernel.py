@@ -71,17 +71,17 @@ def run_tiles(plan: Plan, tile_at: Callable[[Array], Tile], outputs: Outputs, ca
         wanted = tile.recorded_leaves(run)
         advance = plan.backend.fuse(functools.partial(_advance, tile, plan.backend, wanted), ADVANCE)
 
-        def read(snapshot: list[Array], finite: Array, n: Array) -> Readings:
+        def read(snapshot: list[Array], healthy: Array, n: Array) -> Readings:
             leaves, structure = jax.tree.flatten(kept)
             taken = iter(snapshot)
             leaves = [next(taken) if want else leaf for leaf, want in zip(leaves, wanted, strict=True)]
-            return tile.read_records(jax.tree.unflatten(structure, leaves), finite, n)
+            return tile.read_records(jax.tree.unflatten(structure, leaves), healthy, n)
 
         def one_round(number: Array, loop: tuple[Run, Array, Readings]) -> tuple[Run, Array, Readings]:
             run, n, records = loop
             stops = row(call.stops, number)
-            run, (snapshots, finite) = advance(run, n, stops)
-            readings = plan.backend.fuse(jax.vmap(read, out_axes=2))(snapshots, finite, stops)
+            run, (snapshots, healthy) = advance(run, n, stops)
+            readings = plan.backend.fuse(jax.vmap(read, out_axes=2))(snapshots, healthy, stops)
             return run, stops[-1], _put(records, readings, index, 0, 0, number * plan.slots)
 
         run, n, records = lax.fori_loop(0, call.rounds, one_round, (run, jnp.maximum(call.start, 0), records))
@@ -93,7 +93,7 @@ def run_tiles(plan: Plan, tile_at: Callable[[Array], Tile], outputs: Outputs, ca
 def _advance(
     tile: Tile, backend: Backend, wanted: list[bool], run: Run, n: Array, stops: Array
 ) -> tuple[Run, tuple[list[Array], Array]]:
-    """Go from step ``n`` through ``stops``. At each, keep the ``wanted`` leaves and whether the iterates are finite."""
+    """Go from step ``n`` through ``stops``. At each, keep the ``wanted`` leaves and whether the run is healthy."""
 
     def within_block(stop: Array, progress: _Progress) -> _Progress:
         block = lax.div(progress.n, jnp.int64(BLOCK))
@@ -108,7 +108,7 @@ def _advance(
     def to_stop(progress: _Progress, stop: Array) -> tuple[_Progress, tuple[list[Array], Array]]:
         progress = lax.while_loop(lambda each: each.n < stop, functools.partial(within_block, stop), progress)
         snapshot = [leaf for leaf, want in zip(jax.tree.leaves(progress.run), wanted, strict=True) if want]
-        return progress, (snapshot, tile.is_finite(progress.run))
+        return progress, (snapshot, tile.is_healthy(progress.run))
 
     progress, snapshots = lax.scan(to_stop, _Progress(run, n, zeros(tile.draw_shapes()), jnp.int64(-1)), stops)
     return progress.run, snapshots

@@ -1,12 +1,15 @@
 """What the engine records. A probe reads one run's state, and may accumulate over its iterates."""
 
 import abc
+from collections.abc import Iterable
 from typing import ClassVar, Literal
 
+import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
 from gtdjax.core.parts import Part
+from gtdjax.rules.learner import Learner
 
 Span = Literal["window", "onward"] | None
 
@@ -36,3 +39,23 @@ class Probe(Part):
     @abc.abstractmethod
     def read(self, state: PyTree, total: PyTree, count: Array) -> Array:
         """The value, after ``count`` iterates have been folded."""
+
+    def stored(self, value: Array, count: Array, is_healthy: Array) -> Array:
+        """What the result holds for a float. It is ``inf`` for all that is not finite, since means skip NaN."""
+        return jnp.where(jnp.isfinite(value), value, jnp.inf)
+
+
+class Health(Part):
+    """Tells from a run's iterates alone whether it has diverged."""
+
+    @abc.abstractmethod
+    def __call__(self, learner: Learner, state: PyTree) -> Array:
+        """Whether it has not."""
+
+
+def all_finite(arrays: Iterable[Array]) -> Array:
+    finite = jnp.array(True)
+    for array in arrays:
+        # A sum of zeros and NaNs is vectorised, whereas a long test of all entries is not.
+        finite &= jnp.sum(array - array) == 0
+    return finite

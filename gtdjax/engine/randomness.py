@@ -23,6 +23,7 @@ class Stream(enum.IntEnum):
     EDGES = 1
     REWARDS = 2
     ACTIONS = 3
+    STATES = 4
 
 
 def philox(key: Array, counter: tuple[ArrayLike, ArrayLike, ArrayLike, ArrayLike]) -> Array:
@@ -55,6 +56,11 @@ def first_bits(seed: Array) -> Array:
 def edge_bits(seed: Array, block: Array) -> Array:
     """64 bits for each step of a block."""
     return _bits(seed, Stream.EDGES, block)[:, 0]
+
+
+def state_bits(seed: Array, block: Array) -> Array:
+    """64 more bits for each step of a block, for a state that is drawn afresh."""
+    return _bits(seed, Stream.STATES, block)[:, 0]
 
 
 def reward_noise(seed: Array, block: Array) -> Array:

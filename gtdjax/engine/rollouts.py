@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PyTree
 
+from gtdjax.core import jaxprs
 from gtdjax.core.checks import whole
 from gtdjax.core.sweeps import swept_leaves
 from gtdjax.engine import wide_calls
@@ -50,6 +51,10 @@ def rollout(problem: Problem | ControlProblem, algorithm: Learner, *, steps: int
 
 @functools.partial(jax.jit, static_argnames="steps")
 def _last_state(source: Source, algorithm: Learner, seed: Array, steps: int) -> PyTree:
+    return jaxprs.detached(functools.partial(_run, steps=steps))(source, algorithm, seed)
+
+
+def _run(source: Source, algorithm: Learner, seed: Array, steps: int) -> PyTree:
     algorithm = jax.tree.map(_in_float64, algorithm)
     seed = seed.astype(jnp.int64)
 

@@ -72,6 +72,7 @@ class Runner:
             plan=plan,
             stops=len(job.stops),
             scratch=job.scratch,
+            compensated=job.compensated,
             source_tree=source_tree,
             source=compilation.shapes_of(self._tables),
             structure=structure,
@@ -214,15 +215,18 @@ class Runner:
         kept = range(len(self.job.at))[reached.start : reached.stop]
         for name, values in records.values.items():
             target.arrays[name][(*runs, slice(kept.start, kept.stop))] = values[(*source, slice(len(kept)))]
-        finite = records.finite[(*source, slice(len(reached)))]
+        healthy = records.healthy[(*source, slice(len(reached)))]
         if reached.stop == len(self.job.stops):
             for name, values in finals.values.items():
                 target.arrays[name][runs] = values[source]
-            finite = finite.copy()
-            finite[..., -1] &= finals.finite[source]
         diverged_at = target.arrays["diverged_at"]
         if cursor.step < 0:
             diverged_at[runs] = -1
-        if not finite.all():
-            first = self.job.stops[reached.start + np.argmin(finite, -1)]
-            diverged_at[runs] = np.where((diverged_at[runs] < 0) & ~finite.all(-1), first, diverged_at[runs])
+        if reached and (not healthy.all() or diverged_at[runs].max() >= 0):
+            diverged_at[runs] = self._diverged_at(diverged_at[runs], np.asarray(healthy), reached)
+
+    def _diverged_at(self, before: np.ndarray, healthy: np.ndarray, reached: range) -> np.ndarray:
+        """The stop since which a run has not been healthy. One that comes back has not diverged."""
+        since = np.where(healthy.any(-1), len(reached) - np.argmax(healthy[..., ::-1], -1), 0)
+        steps = np.append(self.job.stops[reached.start : reached.stop], -1)[since]
+        return np.where((since == 0) & (before >= 0), before, steps)

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple, Protocol, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import PyTree
 
 from gtdjax.core.parts import Part, as_leaf
@@ -61,6 +61,8 @@ class Observer(Protocol):
     def init(self, features: Array, state: Array, interest: Array, /) -> PyTree: ...
 
     def step(self, state: PyTree, transition: Transition, /) -> PyTree: ...
+
+    def restart(self, state: PyTree, features: Array, entered: Array, interest: Array, /) -> PyTree: ...
 
 
 class Position(NamedTuple):
@@ -157,6 +159,21 @@ class RandomWalk(Walk):
         return edge, mean + lookup(self.reward_std, edge) * noise.astype(mean.dtype)
 
 
+class IndependentWalk(RandomWalk):
+    """After each transition the run starts again, from a state drawn from ξ."""
+
+    def draw(self, learner: Observer | None, seed: Array, block: Array) -> PyTree:
+        return super().draw(learner, seed, block), randomness.state_bits(seed, block)
+
+    def step(self, learner: Observer, position: Position, state: PyTree, draw: PyTree) -> tuple[Position, PyTree]:
+        of_edge, bits = draw
+        _, state = super().step(learner, position, state, of_edge)
+        start_row = lookup(self.start_rows, lax.div(position.row, self.start_rows[0] + 1))
+        entered = self._read(once(self.alias.draw(start_row, bits)))
+        following = self._position(entered.next_row)
+        return following, learner.restart(state, following.features, entered.next_state, entered.next_interest)
+
+
 class GivenWalk(Walk):
     """A recorded trajectory. ``path`` holds the edges in blocks, and ``entry`` the edge that enters the first state."""
 
@@ -207,7 +224,7 @@ def _join(problems: Sequence[Problem]) -> RandomWalk:
     probabilities = []
     noise = []
     for index, problem in enumerate(problems):
-        start = _rounded(problem.xi) if problem.start is None else problem.start
+        start = _first_chances(problem)
         first_states = np.flatnonzero(start)
         columns.append(edge_columns(problem, first_states, index * size))
         rows += [problem.edges.state + index * size, np.full(len(first_states), (index + 1) * size - 1)]
@@ -216,7 +233,8 @@ def _join(problems: Sequence[Problem]) -> RandomWalk:
     start_row = np.zeros((1, problems[0].n_features))
     features = np.concatenate([block for problem in problems for block in (problem.features, start_row)])
     reward_std = np.concatenate(noise)
-    return RandomWalk(
+    kind = IndependentWalk if problems[0].is_independent else RandomWalk
+    return kind(
         columns=EdgeColumns._make(map(np.concatenate, zip(*columns, strict=True))),
         features=Dense(as_leaf(features)),
         alias=AliasTable.build(np.concatenate(rows), np.concatenate(probabilities)),
@@ -225,8 +243,16 @@ def _join(problems: Sequence[Problem]) -> RandomWalk:
     )
 
 
-def _rounded(xi: np.ndarray) -> np.ndarray:
-    # The last digits of ξ depend on the linear algebra library, and must not change a seed's first state.
-    mantissa, exponent = np.frexp(np.where(xi > 1e-9 / len(xi), xi, 0))
-    rounded = np.ldexp(np.round(mantissa * 2**20), exponent)
+def _first_chances(problem: Problem) -> np.ndarray:
+    if problem.is_independent:
+        return _rounded(problem.xi, 30)
+    if problem.start is not None:
+        return problem.start
+    return _rounded(np.where(problem.xi > 1e-9 / problem.n_states, problem.xi, 0), 20)
+
+
+def _rounded(xi: np.ndarray, bits: int) -> np.ndarray:
+    # The last digits of ξ depend on the linear algebra library, and must not change the states that a seed draws.
+    mantissa, exponent = np.frexp(xi)
+    rounded = np.ldexp(np.round(mantissa * 2**bits), exponent)
     return rounded / rounded.sum()

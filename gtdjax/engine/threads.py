@@ -37,7 +37,7 @@ class Bar(tqdm):
         self.announced -= covered
 
 
-def progress_bar(progress: bool | None) -> Bar:
+def progress_bar(progress: bool | None, unit: str = " updates", leave: bool = True) -> Bar:
     """With ``progress=None``, the bar shows in a terminal or in Jupyter once a run has lasted a moment."""
     in_jupyter = type(sys.stderr).__module__.startswith("ipykernel")
     watched = in_jupyter or (sys.stderr is not None and sys.stderr.isatty())
@@ -46,7 +46,8 @@ def progress_bar(progress: bool | None) -> Bar:
         total=0,
         disable=not (watched if progress is None else progress),
         delay=QUIET_SECONDS,
-        unit=" updates",
+        unit=unit,
+        leave=leave,
         unit_scale=True,
         dynamic_ncols=True,
         miniters=1,

@@ -1,7 +1,7 @@
 """One run, and a tile of them: how it starts, steps, accumulates and is read."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -32,10 +32,10 @@ class Run(NamedTuple):
 
 
 class Readings(NamedTuple):
-    """Values in which ``inf`` stands for all that is not finite, and whether the run is finite."""
+    """The values to store, and whether the run is healthy."""
 
     values: dict[str, Array]
-    finite: Array
+    healthy: Array
 
 
 class Setup(NamedTuple):
@@ -49,8 +49,10 @@ class Setup(NamedTuple):
     def probes(self) -> dict[str, Probe]:
         return {**self.operands.records, **self.operands.finals}
 
-    def start(self) -> Run:
+    def start(self, compensated: bool) -> Run:
         position, state = self.source.start(self.operands.algorithm, self.operands.seed, self.operands.instance)
+        if compensated:
+            state = self.operands.algorithm.compensated(state)
         return Run(position, state, {name: probe.start(state) for name, probe in self.probes.items()})
 
     def draw(self, block: Array) -> PyTree:
@@ -73,31 +75,24 @@ class Setup(NamedTuple):
                 totals |= lax.cond(inside, fold, lambda unchanged: unchanged, chosen)
         return totals
 
-    def is_finite(self, run: Run) -> Array:
-        return _all_finite(self.operands.algorithm.watched(run.state))
+    def is_healthy(self, run: Run) -> Array:
+        return self.operands.health(self.operands.algorithm, run.state)
 
-    def read_records(self, run: Run, finite: Array, n: Array, dtype: np.dtype) -> Readings:
-        return _read(self.operands.records, run, finite, jnp.maximum(n - self.window[0], 0), dtype)
+    def read_records(self, run: Run, healthy: Array, n: Array, dtype: np.dtype) -> Readings:
+        return _read(self.operands.records, run, healthy, jnp.maximum(n - self.window[0], 0), dtype)
 
     def read_finals(self, run: Run, n: Array, dtype: np.dtype) -> Readings:
         # A window may include the last iterate, which no step has folded.
         folded = run._replace(totals=self._fold(run, n))
-        return _read(self.operands.finals, folded, self.is_finite(run), self.window[1] - self.window[0], dtype)
+        return _read(self.operands.finals, folded, self.is_healthy(run), self.window[1] - self.window[0], dtype)
 
 
-def _read(probes: dict[str, Probe], run: Run, finite: Array, count: Array, dtype: np.dtype) -> Readings:
+def _read(probes: dict[str, Probe], run: Run, healthy: Array, count: Array, dtype: np.dtype) -> Readings:
     values = {name: probe.read(run.state, run.totals[name], count) for name, probe in probes.items()}
     floats = {name: value.astype(dtype) for name, value in values.items() if value.dtype.kind != "i"}
-    values |= {name: jnp.where(jnp.isfinite(value), value, jnp.inf) for name, value in floats.items()}
-    return Readings(values, finite & _all_finite(floats.values()))
-
-
-def _all_finite(arrays: Iterable[Array]) -> Array:
-    finite = jnp.array(True)
-    for array in arrays:
-        # A sum of zeros and NaNs is vectorised, whereas a long test of all entries is not.
-        finite &= jnp.sum(array - array) == 0
-    return finite
+    return Readings(
+        values | {name: probes[name].stored(each, count, healthy) for name, each in floats.items()}, healthy
+    )
 
 
 class Blueprint(NamedTuple):
@@ -106,14 +101,14 @@ class Blueprint(NamedTuple):
     start: Traced
     draw: Traced
     step: Traced
-    is_finite: Traced
+    is_healthy: Traced
     read_records: Traced
     read_finals: Traced
 
     @classmethod
-    def of(cls, setup: Setup, dtype: np.dtype) -> "Blueprint":
+    def of(cls, setup: Setup, dtype: np.dtype, compensated: bool) -> "Blueprint":
         """From the shapes of one run's setup."""
-        start = jaxprs.trace(Setup.start, setup)
+        start = jaxprs.trace(lambda setup: setup.start(compensated), setup)
         run = jaxprs.shapes_of(start.shapes)
         draw = jaxprs.trace(Setup.draw, setup, _NUMBER)
         flag = jax.ShapeDtypeStruct((), bool)
@@ -121,7 +116,7 @@ class Blueprint(NamedTuple):
             start,
             draw,
             jaxprs.trace(Setup.step, setup, run, _first_row(draw.shapes), _NUMBER),
-            jaxprs.trace(Setup.is_finite, setup, run),
+            jaxprs.trace(Setup.is_healthy, setup, run),
             jaxprs.trace(lambda setup, *at: setup.read_records(*at, dtype), setup, run, flag, _NUMBER),
             jaxprs.trace(lambda setup, *at: setup.read_finals(*at, dtype), setup, run, _NUMBER),
         )
@@ -151,13 +146,13 @@ class Tile:
     def step(self, run: Run, draw: PyTree, n: Array) -> Run:
         return conform(self.lanes.run(self.blueprint.step, self.setup, run, draw, n), run)
 
-    def is_finite(self, run: Run) -> Array:
-        return self.lanes.run(self.blueprint.is_finite, self.setup, run)
+    def is_healthy(self, run: Run) -> Array:
+        return self.lanes.run(self.blueprint.is_healthy, self.setup, run)
 
-    def read_records(self, run: Run, finite: Array, n: Array) -> Readings:
+    def read_records(self, run: Run, healthy: Array, n: Array) -> Readings:
         # The stops of a round are read together, and each may take another branch.
         lanes = dataclasses.replace(self.lanes, skips=False)
-        return self._by_run(lanes.run(self.blueprint.read_records, self.setup, run, finite, n))
+        return self._by_run(lanes.run(self.blueprint.read_records, self.setup, run, healthy, n))
 
     def read_finals(self, run: Run, n: Array) -> Readings:
         return self._by_run(Lanes(2).run(self.blueprint.read_finals, self.setup, run, n))

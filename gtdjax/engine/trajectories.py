@@ -45,6 +45,7 @@ def sample(problem: Problem | Callable[[int], Problem], steps: int, seed: int) -
     seed = whole("seed", seed, 0, 2**63 - 1)
     require_memory(48 * steps, f"a trajectory of {steps:,} steps", "sample fewer steps")
     instance = Instances.of(problem, [seed], Problem).first
+    _require_chain(instance)
     edges = np.empty(steps, np.int32)
     rewards = np.empty(steps)
     length = BLOCKS_PER_CALL * BLOCK
@@ -58,6 +59,11 @@ def sample(problem: Problem | Callable[[int], Problem], steps: int, seed: int) -
     table = instance.edges
     states = np.concatenate([[int(first)], table.next_state[edges]])
     return Trajectory(states, table.action[edges] if instance.n_actions else None, rewards, table.discount[edges])
+
+
+def _require_chain(problem: Problem) -> None:
+    if problem.is_independent:
+        raise ValueError("problem has independent transitions, which form no trajectory; use simulate or rollout")
 
 
 @on_cpu
@@ -84,6 +90,7 @@ def given_walk(
     discounts: ArrayLike | None,
 ) -> tuple[GivenWalk, int]:
     """The walk along a recorded trajectory, and its number of steps."""
+    _require_chain(problem)
     path = real_array("states", states)
     if path.ndim != 1 or not path.size:
         raise ValueError(f"states must be a list of one or more states, but has shape {path.shape}")

@@ -101,4 +101,4 @@ def _instance(function: Callable[[int], object], seed: int, kind: type[P]) -> P:
 
 
 def _sizes(problem: object) -> tuple[int | None, ...]:
-    return tuple(getattr(problem, name, None) for name in ("n_states", "n_features", "n_actions"))
+    return tuple(getattr(problem, name, None) for name in ("n_states", "n_features", "n_actions", "is_independent"))

@@ -10,7 +10,7 @@ from scipy.sparse.linalg import eigs, gmres, splu
 Matrix: TypeAlias = scipy.sparse.csr_array
 
 DENSE_STATES = 1000
-ELIMINATION_STATES = 400
+DENSE_EIGENVALUES = 400
 
 
 def reachable(matrix: Matrix, sources: np.ndarray) -> np.ndarray:
@@ -44,48 +44,32 @@ def solve(matrix: Matrix, right: np.ndarray) -> np.ndarray:
     # Random graphs fill in when factorised but mix fast; grids and lines are the other way round.
     columns = []
     for column in right.reshape(size, -1).T:
-        solution = gmres(system, column, rtol=1e-14, restart=40, maxiter=6)[0]
-        scale = np.linalg.norm(column) + np.linalg.norm(solution)
-        if np.linalg.norm(system @ solution - column) > 1e-14 * scale:
+        if (solution := _iterate(system, column)) is None:
             return splu(system.tocsc()).solve(right)
         columns.append(solution)
     return np.stack(columns, 1).reshape(right.shape)
 
 
+def _iterate(system: Matrix, right: np.ndarray) -> np.ndarray | None:
+    """By GMRES, for as long as it gains a digit in a hundred steps."""
+    # Self-loops only slow a chain down, and dividing by the diagonal takes them out.
+    diagonal = system.diagonal()
+    scaled = scipy.sparse.diags_array(1 / diagonal) @ system
+    right = right / diagonal
+    solution = np.zeros(len(right))
+    error = np.linalg.norm(right)
+    while error > 1e-14 * (np.linalg.norm(right) + np.linalg.norm(solution)):
+        solution = gmres(scaled, right, solution, rtol=1e-14, restart=50, maxiter=2)[0]
+        before = error
+        error = np.linalg.norm(scaled @ solution - right)
+        if not error < before / 10 and error > 1e-14 * np.linalg.norm(solution):
+            return None
+    return solution
+
+
 def spectral_radius(matrix: Matrix) -> float:
     """Of a matrix with no negative entry."""
     size = matrix.shape[0]
-    if size <= ELIMINATION_STATES or not matrix.count_nonzero():
+    if size <= DENSE_EIGENVALUES or not matrix.count_nonzero():
         return float(np.abs(np.linalg.eigvals(matrix.toarray())).max()) if matrix.count_nonzero() else 0.0
     return float(eigs(matrix, 1, which="LR", v0=np.ones(size), ncv=60, tol=1e-11, maxiter=100 * size)[0][0].real)
-
-
-def stationary(matrix: Matrix) -> np.ndarray:
-    """The stationary distribution of an irreducible chain."""
-    size = matrix.shape[0]
-    if size <= ELIMINATION_STATES:
-        return _stationary_by_elimination(matrix.toarray())
-    # Expected visits between returns to a state. A well-visited one keeps the system well conditioned.
-    occupancy = np.full(size, 1 / size)
-    for _ in range(200):
-        occupancy = (occupancy + occupancy @ matrix) / 2
-    for _ in range(2):
-        home = np.argmax(occupancy)
-        others = scipy.sparse.diags_array((np.arange(size) != home).astype(float))
-        occupancy = np.abs(solve((matrix @ others).T.tocsr(), np.eye(1, size, int(home))[0]))
-        if occupancy.max() < 1e3 * occupancy[home]:
-            break
-    return occupancy / occupancy.sum()
-
-
-def _stationary_by_elimination(matrix: np.ndarray) -> np.ndarray:
-    # The method of Grassmann, Taksar and Heyman never subtracts, so tiny probabilities keep their digits.
-    size = len(matrix)
-    for last in range(size - 1, 0, -1):
-        matrix[:last, last] /= matrix[last, :last].sum()
-        matrix[:last, :last] += np.outer(matrix[:last, last], matrix[last, :last])
-    weights = np.ones(size)
-    for state in range(1, size):
-        weights[state] = weights[:state] @ matrix[:state, state]
-        weights[: state + 1] /= weights[: state + 1].sum()
-    return weights

@@ -9,6 +9,7 @@ import numpy as np
 from gtdjax.core.checks import plain_number, vector
 from gtdjax.problems import conversions, markov
 from gtdjax.problems.edges import Edges, chain_edges, mdp_edges, restarted
+from gtdjax.problems.stationary import stationary
 from gtdjax.problems.tables import Table, read_features, read_start, read_terminal, read_transitions
 
 MAX_FEATURES = 10_000
@@ -28,6 +29,7 @@ class Problem:
     theta0: np.ndarray | None = None
     name: str = "Problem"
     n_actions: int | None = None
+    is_independent: bool = False
 
     @classmethod
     def from_chains(
@@ -135,7 +137,8 @@ class Problem:
             features = np.reshape(features, (mu.size, -1))
         start = ((self.xi if self.start is None else self.start)[:, None] * mu).ravel()
         interest = np.repeat(self.interest, actions)
-        return self._from_edges(edges, features, start, interest, None, f"action values of {self.name}", actions)
+        pairs = self._from_edges(edges, features, start, interest, None, f"action values of {self.name}", actions)
+        return pairs.independent() if self.is_independent else pairs
 
     @classmethod
     def _from_edges(
@@ -207,7 +210,7 @@ class Problem:
     def xi(self) -> np.ndarray:
         """ξ, the behaviour's stationary distribution."""
         xi = np.zeros(self.n_states)
-        xi[self.visited] = markov.stationary(self.behavior_matrix[self.visited][:, self.visited])
+        xi[self.visited] = stationary(self.behavior_matrix[self.visited][:, self.visited])
         xi.flags.writeable = False
         return xi
 
@@ -231,6 +234,13 @@ class Problem:
         """The same problem with other features, and no θ₀ of its own."""
         return dataclasses.replace(self, features=read_features(features, self.n_states), theta0=None)
 
+    def independent(self) -> "Problem":
+        """The same problem with each transition drawn afresh from ξ, to compare i.i.d. with Markov sampling.
+
+        No step follows from the last, so an algorithm with traces is refused on it.
+        """
+        return dataclasses.replace(self, is_independent=True)
+
     def __repr__(self) -> str:
         edges = self.edges.take(self.visited[self.edges.state])
         unvisited = self.n_states - self.visited.sum()
@@ -241,5 +251,6 @@ class Problem:
             f"{self.n_features} features",
             f"γ = {low:g}" if low == high else f"γ from {low:g} to {high:g}",
             "on-policy" if np.allclose(edges.rho, 1) else f"ρ up to {edges.rho.max():.4g}",
+            *(["independent transitions"] if self.is_independent else []),
         ]
         return f"<{self.name}: {', '.join(facts)}>"

@@ -126,8 +126,8 @@ class Controller(Learner):
     def stepsizes(self, count: Scalar, dtype: DTypeLike = float) -> dict[str, Scalar]:
         return {"stepsize": stepsizes.at(self.stepsize, count, dtype)}
 
-    def watched(self, state: ControlState) -> tuple[Values, ...]:
-        return state.theta, state.critic, state.eta
+    def watched(self, state: ControlState) -> dict[str, Values]:
+        return {"actor": state.theta, "critic": state.critic, "eta": state.eta}
 
     def shared_settings(self) -> PyTree:
         return stepsizes.shape_only(self.stepsize)

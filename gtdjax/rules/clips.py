@@ -37,6 +37,11 @@ class Clip(Part):
         """For an h known to be bounded and Lipschitz: whether it keeps a trace's direction, or just the axes."""
         return None
 
+    @property
+    def reach(self) -> Number | None:
+        """K, for an h that is known to leave the smaller traces as they are and to cut the others down to it."""
+        return None
+
     def bind(self, instances: Instances[Problem]) -> Self:
         return self
 
@@ -60,6 +65,8 @@ class Rescale(Clip):
     def keeps(self) -> Keeps:
         return "direction"
 
+    reach = claim(lambda self: self.bound)
+
 
 class Componentwise(Clip):
     """h(e) truncates each component to [−K, K]. With dependent features it may break (3.51)."""
@@ -72,6 +79,8 @@ class Componentwise(Clip):
     @claim
     def keeps(self) -> Keeps:
         return "axes"
+
+    reach = claim(lambda self: self.bound)
 
 
 class Custom(Clip):

@@ -77,11 +77,18 @@ class Evaluator(Learner):
         traces, sample = self.traces.step(state.traces, transition)
         return self.update(state, sample)._replace(traces=traces, count=state.count + 1)
 
+    def compensated(self, state: PyTree) -> PyTree:
+        return self.iterates.compensated(state) if hasattr(state, "workings") else state
+
+    def restart(self, state: PyTree, features: Vector, entered: Index, interest: Number) -> PyTree:
+        """``state`` with its traces begun again, in a state that no transition has led to."""
+        return state._replace(traces=self.traces.init(features, entered, interest))
+
     def stepsizes(self, count: Scalar, dtype: DTypeLike = float) -> dict[str, Scalar]:
         return self.iterates.stepsizes(count, dtype)
 
-    def watched(self, state: PyTree) -> tuple[Values, ...]:
-        return state.theta, state.x
+    def watched(self, state: PyTree) -> dict[str, Values]:
+        return {"theta": state.theta, "x": state.x}
 
     def shared_settings(self) -> PyTree:
         return self.traces, self.iterates.schedule_shapes()
@@ -103,6 +110,11 @@ class Evaluator(Learner):
 
     def _fitted(self, instances: Instances[Problem]) -> Self:
         fitted = super()._fitted(instances)
+        if instances.first.is_independent and not fitted.traces.is_plain:
+            raise ValueError(
+                f"problem has independent transitions, across which {type(self).__name__} can carry no trace; "
+                "use lam=0 and no emphasis, or the problem itself"
+            )
         iterates = fitted.iterates
         size = instances.first.n_features
         iterates.theta.check_size(size)

@@ -12,7 +12,7 @@ import xarray as xr
 from jax import Array
 from jaxtyping import PyTree
 
-from gtdjax.core import identity, jaxprs
+from gtdjax.core import edits, identity, jaxprs
 from gtdjax.core.checks import number
 from gtdjax.core.parts import Number, Part, describe, is_built_in, parts_in, static
 from gtdjax.core.sweeps import first_cell
@@ -70,8 +70,7 @@ class Function(Part):
     ) -> jaxprs.Traced:
         """The trace of ``call(self, *examples)``, or of a plain call. A result not of ``shape`` is refused."""
         try:
-            with jax.enable_x64():
-                traced = jaxprs.trace(call or Function.__call__, first_cell(self), *examples)
+            traced = edits.trace_as_it_is(call or Function.__call__, first_cell(self), *examples)
         except Exception as error:
             shapes = ", ".join(str(np.shape(leaf)) for leaf in jax.tree.leaves(examples))
             message = f"{name} must be a JAX function of arguments with shapes {shapes}: {first_line(error)}"

@@ -16,7 +16,7 @@ from gtdjax.rules.constraints import onto_ball
 from gtdjax.rules.functions import traced_once
 from gtdjax.rules.mirrors import Mirror
 from gtdjax.rules.optimizers import Optimizer
-from gtdjax.rules.primitives import Terms, add_terms, numbers_first
+from gtdjax.rules.primitives import Terms, add_exactly, add_terms, numbers_first
 from gtdjax.rules.regularizers import Regularizer
 from gtdjax.rules.shapes import Index, Scalar, Vector
 from gtdjax.rules.stepsizes import Stepsize
@@ -26,11 +26,15 @@ Memory = TypeVar("Memory")
 
 
 class Workings(NamedTuple):
-    """What goes with an iterate: θ* under a mirror, how often its constraint has acted, and its optimiser's state."""
+    """What goes with an iterate: θ* under a mirror, how often its constraint has acted, and its optimiser's state.
+
+    ``dropped`` is what rounding took from the last update, if that is kept for the next.
+    """
 
     dual: Vector | None
     projections: Index
     optimizer: PyTree
+    dropped: Vector | None = None
 
 
 class State(NamedTuple, Generic[Memory]):
@@ -85,19 +89,22 @@ class Iterate(Part):
     def move(self, vector: Vector, workings: Workings, rate: Number, terms: Terms) -> tuple[Vector, Workings]:
         """One step along terms that are already ``scaled``."""
         point = vector if workings.dual is None else workings.dual
-        optimizer_state = workings.optimizer
-        if self.optimizer is None:
-            point = add_terms(point, terms)
-        elif terms:
+        if self.optimizer is not None and terms:
             (coefficient, along), *others = terms
             direction = add_terms(jnp.asarray(coefficient, point.dtype) * along, others)
-            point, optimizer_state = self.optimizer.step(jnp.asarray(rate), point, direction, optimizer_state)
-        point = point.astype(vector.dtype)
+            change, optimizer_state = self.optimizer.step(jnp.asarray(rate), point, direction, workings.optimizer)
+            workings = workings._replace(optimizer=optimizer_state)
+            terms = [(1.0, change)]
+        if workings.dropped is None or not terms:
+            point = add_terms(point, terms).astype(vector.dtype)
+        else:
+            point, dropped = add_exactly(point, add_terms(workings.dropped, terms))
+            workings = workings._replace(dropped=dropped)
         if self.mirror is None:
             vector, projections = onto_ball(point, self.radius, workings.projections)
-            return vector, Workings(None, projections, optimizer_state)
+            return vector, workings._replace(projections=projections)
         dual, primal, projections = self.mirror.constrain(point, workings.projections)  # (4.3)-(4.4)
-        return primal.astype(vector.dtype), Workings(dual, projections, optimizer_state)
+        return primal.astype(vector.dtype), workings._replace(dual=dual, projections=projections)
 
 
 class Iterates(Part):
@@ -142,6 +149,11 @@ class Iterates(Part):
         theta, theta_workings = self.theta.start(features, rates.get("alpha"), count)
         x, x_workings = self.x.start(features, rates.get("beta"), count)
         return State(theta, x, memory, traces, count, (theta_workings, x_workings))  # type: ignore[arg-type]
+
+    def compensated(self, state: State) -> State:
+        """``state``, from which the iterates will be summed by Kahan's method."""
+        of_theta, of_x = (each._replace(dropped=jnp.zeros_like(state.theta)) for each in state.workings)
+        return state._replace(workings=(of_theta, of_x if self.has_x else state.workings[1]))
 
     def penalty(self, theta: Vector, weight: Number = 1.0) -> Terms:
         """−∇p(θ), the term that (4.1) adds."""

@@ -60,6 +60,11 @@ class Rule(Part):
         """For a rule that reads the trace, a known bound on ‖γρλe‖ (Condition 2.3)."""
         return None
 
+    @property
+    def unbounded(self) -> "Rule | None":
+        """For a rule with a ``trace_bound``, the rule that it becomes as that bound grows. It reads the edge alone."""
+        return None
+
     def init(self, state: Index) -> PyTree:
         """The memory y₀ in the first state."""
         return None
@@ -128,6 +133,10 @@ class Scaled(Rule):
     def trace_bound(self) -> Number:
         return self.bound
 
+    @claim
+    def unbounded(self) -> Rule:
+        return as_rule(self.lam)
+
 
 def _truncation(rho: Scalar, bound: Number) -> Scalar:
     return jnp.where(rho > 0, shrinkage(rho, bound), 0)
@@ -158,6 +167,22 @@ class TruncatedRetrace(Rule):
     @claim
     def trace_bound(self) -> Number:
         return self.bound
+
+    @claim
+    def unbounded(self) -> Rule:
+        return _Truncated(self.rho_bound, self.lam)
+
+
+class _Truncated(Rule):
+    """``TruncatedRetrace`` with no bound on the trace."""
+
+    rho_bound: Number
+    lam: Number
+
+    def __call__(self, transition: Transition, trace: Vector, memory: PyTree) -> Number:
+        return self.lam * _truncation(transition.rho, self.rho_bound)
+
+    edge_only = claim(lambda _: True)
 
 
 class TreeBackup(Rule):

@@ -1,23 +1,25 @@
 """What every algorithm is to the engine: a pytree with ``init`` and ``step`` for one run."""
 
 import abc
+import dataclasses
+import re
 from typing import ClassVar, Self
 
 import jax
-import numpy as np
 import xarray as xr
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
-from gtdjax.core import identity, jaxprs
+from gtdjax.core import edits, identity, jaxprs
+from gtdjax.core.checks import per_feature
 from gtdjax.core.parts import Part, fields_of, is_built_in, map_parts, parts_in
 from gtdjax.core.sweeps import first_cell, swept_leaves
 from gtdjax.problems.instances import Instances
-from gtdjax.rules import cues
+from gtdjax.rules import cues, mistakes
 from gtdjax.rules.cues import Cue
 from gtdjax.rules.description import ControlDescription, Description
 from gtdjax.rules.functions import first_line
-from gtdjax.rules.shapes import Scalar, Values
+from gtdjax.rules.shapes import Scalar, Values, Vector
 from gtdjax.rules.stepsizes import Schedule
 
 
@@ -36,8 +38,8 @@ class Learner(Part):
         """The stepsizes of update number ``count``, by name."""
 
     @abc.abstractmethod
-    def watched(self, state: PyTree) -> tuple[Values, ...]:
-        """The arrays that must stay finite for a run not to have diverged."""
+    def watched(self, state: PyTree) -> dict[str, Values]:
+        """The arrays that tell whether a run has diverged, by name."""
 
     @abc.abstractmethod
     def shared_settings(self) -> PyTree:
@@ -50,6 +52,10 @@ class Learner(Part):
     @abc.abstractmethod
     def rehearse(self, state: PyTree, cue: Cue) -> tuple[PyTree, PyTree]:
         """``step``, on made-up inputs, and whatever else a call may compute from the learner's parts."""
+
+    def compensated(self, state: PyTree) -> PyTree:
+        """The first state, made to keep what rounding drops from each update, if the learner can do that."""
+        return state
 
     def finish(self, state: PyTree) -> PyTree:
         """The last state, with all that is computed on reading worked out now, in the precision of the run."""
@@ -65,11 +71,14 @@ class Learner(Part):
         return self._fitted(instances)._identified(instances)
 
     def _fitted(self, instances: Instances) -> Self:
-        bound = {}
+        bound: dict[str, object] = {}
         for field in fields_of(type(self)):
             part = getattr(self, field.name)
             if isinstance(part, Schedule):
                 bound[field.name] = part.bind(field.name)
+            elif _is_vector(part, field):
+                # A user's vector, whose entries may be axes.
+                bound[field.name] = per_feature(field.name, part)
             elif isinstance(part, Part) and hasattr(part, "bind"):
                 bound[field.name] = part.bind(instances)
         return self._with(**bound)
@@ -80,20 +89,28 @@ class Learner(Part):
         if not own:
             return self
         for part in own:
-            _check_fields(part)
+            mistakes.check_fields(part)
+        mistakes.check_hooks(self)
         key = identity.identify(self._rehearsal(instances).jaxpr).key()
         return map_parts(lambda part: part if is_built_in(type(part)) else part._with(code_identity=key), self)
 
     def _rehearsal(self, instances: Instances) -> jaxprs.Traced:
         name = type(self).__name__
         try:
-            with jax.enable_x64():
-                return jaxprs.trace(_first_step, first_cell(self), cues.blank(instances.first.n_features))
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-            raise ValueError(
-                f"{name} uses a traced number as a Python or NumPy value. Compute with jax.numpy, choose with "
-                f"jnp.where, and declare an option with gtdjax.static(default=…). JAX says: {first_line(error)}"
-            ) from error
+            return edits.trace_as_it_is(_first_step, first_cell(self), cues.blank(instances.first.n_features))
+        except (TypeError, jax.errors.JAXIndexError) as error:
+            cause = first_line(error)
+            if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError) or cause.startswith("Shapes must"):
+                raise ValueError(
+                    f"{name} uses a traced number as a Python or NumPy value. Compute with jax.numpy, choose with "
+                    f"jnp.where, and declare an option with gtdjax.static(default=…). JAX says: {cause}"
+                ) from error
+            if re.search("unsupported operand.*'(list|tuple)'|concatenate list|multiply sequence", cause):
+                raise ValueError(
+                    f"{name} does arithmetic on a list or a tuple. A built-in direction is a list of terms, which "
+                    f"gtdjax.as_vector sums; jnp.asarray makes an array of numbers. Python says: {cause}"
+                ) from error
+            raise
 
     def _refuse_sweeps(self) -> None:
         if names := list(swept_leaves(self)):
@@ -104,20 +121,8 @@ def _first_step(learner: Learner, cue: Cue) -> tuple[PyTree, PyTree]:
     return learner.rehearse(learner.begin(cue), cue)
 
 
-def _check_fields(part: Part) -> None:
-    name = type(part).__name__
-    if undeclared := vars(part).keys() - {field.name for field in fields_of(type(part))} - {"code_identity"}:
-        raise ValueError(f"{name} sets {min(undeclared)}, which a run would lose; declare it as a field or a property")
-    for path, leaf in jax.tree.leaves_with_path(part):
-        if not isinstance(leaf, int | float | np.number | np.bool_ | np.ndarray | jax.Array | xr.DataArray):
-            place = jax.tree_util.keystr(path)
-            raise ValueError(f"{name}{place} is {leaf!r}, not a number; declare it with gtdjax.static(default=…)")
-    for field in fields_of(type(part)):
-        if field.metadata.get("static"):
-            try:
-                hash(getattr(part, field.name))
-            except TypeError:
-                raise ValueError(
-                    f"{name}.{field.name} is static, so it must be hashable, such as a number, text or a tuple, "
-                    "and cannot be swept; to compare options, pass a dict of algorithms"
-                ) from None
+def _is_vector(value: object, field: dataclasses.Field) -> bool:
+    if value is None or field.metadata or isinstance(value, jax.Array):
+        return False
+    is_list = isinstance(value, list) and any(isinstance(entry, float | xr.DataArray) for entry in value)
+    return is_list or field.type in (Vector, Vector | None, "gj.Vector", "Vector")

@@ -2,6 +2,8 @@
 
 import abc
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable
 from typing import ClassVar, TypeAlias
 
@@ -23,6 +25,19 @@ from gtdjax.rules.traces import Sample, Traces, TraceState
 
 Direction: TypeAlias = Terms | Values
 """A vector (d,), or a list of (number, vector) terms that stands for their sum."""
+
+
+def as_vector(direction: Direction) -> Vector:
+    """A direction as one vector, so that a subclass can compute with its parent's.
+
+    >>> as_vector([(2.0, jnp.ones(2)), (-1.0, jnp.arange(2.0))]).tolist()
+    [2.0, 1.0]
+    """
+    if not isinstance(direction, list | tuple):
+        return jnp.asarray(direction)
+    if not direction:
+        raise ValueError("this direction has no terms, so it is zero; leave it out")
+    return functools.reduce(operator.add, (number * vector for number, vector in direction))
 
 
 class LinearAlgorithm(Evaluator):

@@ -89,8 +89,8 @@ class LSTD(Evaluator):
     def stepsizes(self, count: Scalar, dtype: DTypeLike = float) -> dict[str, Scalar]:
         return {"LSTD's weight 1/n": 1 / jnp.asarray(count + 1, dtype)}
 
-    def watched(self, state: LSTDState) -> tuple[Values, ...]:
-        return state.A, state.b
+    def watched(self, state: LSTDState) -> dict[str, Values]:
+        return {"A": state.A, "b": state.b}
 
     def start(self, features: Vector, traces: TraceState, count: Index) -> LSTDState:
         ridge = jnp.asarray(0 if self.regularizer is None else self.regularizer.weight, features.dtype)

@@ -18,9 +18,18 @@ class Optimizer(Function):
         return self(rate).init(vector)
 
     def step(self, rate: Scalar, vector: Vector, direction: Vector, state: PyTree) -> tuple[Vector, PyTree]:
-        """The vector after one step along ``direction``, which is minus the gradient, and the optimiser's state."""
+        """The change for one step along ``direction``, which is minus the gradient, and the next state."""
         change, following = self(rate).update(-direction, state, vector)
-        return jax.tree.map(lambda new, old: new.astype(old.dtype), (vector + change, following), (vector, state))
+        return jax.tree.map(lambda new, old: new.astype(old.dtype), (change, following), (vector, state))
+
+    def reads_iterate(self, size: int) -> bool:
+        """Whether its step depends on the vector itself, as weight decay does, and so moves the points of rest."""
+
+        def first_change(optimizer: Optimizer, rate: Scalar, vector: Vector, direction: Vector) -> Vector:
+            return optimizer(rate).update(direction, optimizer.init(rate, vector), vector)[0]
+
+        examples = (np.float64(1), np.ones(size), np.ones(size))
+        return jaxprs.inputs_read(self.traced("optimizer", (size,), *examples, call=first_change), (self, *examples))[2]
 
     def at_rates(self, size: int, scheduled: bool) -> Self:
         """The optimiser, checked to run at the rate that it is given."""

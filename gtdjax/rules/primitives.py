@@ -81,6 +81,13 @@ def add_terms(start: Vector, terms: Sequence[tuple[Number, Vector]]) -> Vector:
     return start
 
 
+def add_exactly(start: Vector, change: Vector) -> tuple[Vector, Vector]:
+    """start + change, and the part of the change that rounding drops from it."""
+    change = once(change)
+    total = once(start + change)
+    return total, change - (total - start)
+
+
 def softmax(preferences: PerAction) -> PerAction:
     preferences = once(preferences)
     weights = once(jnp.exp(preferences - jnp.max(preferences)))

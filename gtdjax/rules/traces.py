@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
@@ -93,6 +94,13 @@ class Traces(Part):
     def has_closed_form(self) -> bool:
         """Whether the mean of the trace in each state solves a linear system."""
         return self.edge_only and self.clip is None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether λ is known to be 0 in every setting, with no emphasis, so that nothing is carried between steps."""
+        lams = (rule.constant for rule in self.rules)
+        are_zero = (lam is not None and not isinstance(lam, jax.core.Tracer) and not np.any(lam) for lam in lams)
+        return self.emphasis is None and all(are_zero)
 
     def _memberships(self, state: Index | None) -> list[Flag | bool]:
         """For each part of the trace, whether ``state`` feeds it."""

@@ -4,9 +4,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from gtdjax.core.parts import static
+from gtdjax.core.parts import as_leaf, static
+from gtdjax.engine.probes import Health
 from gtdjax.problems.control import ControlProblem
 from gtdjax.problems.instances import Instances
 from gtdjax.rules.actor_critic import ControlState
@@ -15,6 +17,7 @@ from gtdjax.rules.features import Features
 from gtdjax.rules.learner import Learner
 from gtdjax.rules.policies import Policy
 from gtdjax.rules.primitives import once
+from gtdjax.simulation.divergence import Bounded
 from gtdjax.simulation.measures import Measure
 from gtdjax.simulation.models import Builders, Model, build_model
 from gtdjax.simulation.request import Request
@@ -90,6 +93,11 @@ class ControlModel(Model):
         transitions = self.instances.each(lambda problem: problem.transitions, "state", "action", "next_state")
         rewards = self.instances.each(lambda problem: problem.rewards, "state")
         return Exact(quantity, description.policy, description.critic, home, transitions, rewards)
+
+    def health(self) -> Health:
+        reward = self.instances.each(lambda problem: np.abs(problem.rewards).max() + problem.reward_std)
+        one = as_leaf(np.float64(1))
+        return Bounded({"critic": one, "eta": one}, {}, reward, as_leaf(np.float64(self.request.blow_up)))
 
     def records(self) -> Builders:
         return {

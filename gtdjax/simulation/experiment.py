@@ -53,9 +53,9 @@ class Experiment:
         in_memory: bool = True,
         source: Source | None = None,
     ) -> "Experiment":
-        given = _named(algorithm)
+        given = named(algorithm)
         sweeps = {name: Sweep.of_settings(each) for name, each in given.items()}
-        sweep = _joined(sweeps)
+        sweep = joined(sweeps)
         kind = next(iter(given.values())).problem_type
         instances = Instances.of(problem, request.seeds, kind)
         catalogues = {name: Catalogue(instances, each.bind(instances), request) for name, each in given.items()}
@@ -68,6 +68,8 @@ class Experiment:
             raise ValueError(f"the axes span {sweep.size:,} settings; the limit is {MAX_SETTINGS:,}")
         for catalogue in catalogues.values():
             _check_stepsizes(catalogue)
+            if request.dtype == np.float32:
+                catalogue.model.check_float32()
         source = source or source_of(instances)
         jobs = {name: _job(catalogues[name], source, sweep.only(sweeps[name].dims)) for name in given}
         return cls(request, instances, sweep, given, catalogues, jobs)
@@ -86,21 +88,21 @@ def require_result_memory(settings: int, request: Request, bytes_per_run: int) -
     )
 
 
-def _named(algorithm: Algorithms) -> dict[str | None, Learner]:
-    named: dict = dict(algorithm) if isinstance(algorithm, Mapping) else {None: algorithm}
-    if not named or (isinstance(algorithm, Mapping) and not all(isinstance(name, str) for name in named)):
+def named(algorithm: Algorithms) -> dict[str | None, Learner]:
+    by_name: dict = dict(algorithm) if isinstance(algorithm, Mapping) else {None: algorithm}
+    if not by_name or (isinstance(algorithm, Mapping) and not all(isinstance(name, str) for name in by_name)):
         raise ValueError("a dict of algorithms needs at least one, and strings as names")
-    for name, each in named.items():
+    for name, each in by_name.items():
         if name is not None and not name.isprintable():
             raise ValueError(f"the algorithm name {name!r} holds a character that a stored result cannot")
         if not isinstance(each, Learner):
             raise ValueError(f"algorithm must be like GTDb(alpha=…, beta=…), or a dict of such; got {repr(each)[:80]}")
-    if len({each.problem_type for each in named.values()}) > 1:
+    if len({each.problem_type for each in by_name.values()}) > 1:
         raise ValueError("algorithm mixes policy evaluation and control, which take different kinds of problem")
-    return named
+    return by_name
 
 
-def _joined(sweeps: dict[str | None, Sweep]) -> Sweep:
+def joined(sweeps: dict[str | None, Sweep]) -> Sweep:
     axes: dict[str, np.ndarray] = {}
     for name, sweep in sweeps.items():
         for dim, labels in sweep.axes.items():
@@ -147,6 +149,7 @@ def _job(catalogue: Catalogue, source: Source, sweep: Sweep) -> Job:
         catalogue.algorithm,
         catalogue.records(),
         catalogue.finals(),
+        catalogue.model.health(),
         xr.DataArray(request.seeds, dims="seed"),
         np.int32(0) if shared else xr.DataArray(np.arange(len(request.seeds), dtype=np.int32), dims="seed"),
     )

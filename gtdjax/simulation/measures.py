@@ -78,13 +78,24 @@ class Affine(Part):
         return theta @ self.matrix + self.offset
 
 
-class Error(Length):
+class OfTheta(Length):
+    """A length that can be taken of any θ, such as an average."""
+
+    @abc.abstractmethod
+    def squared_from(self, theta: Array) -> Array:
+        """The square of the length."""
+
+    def squared(self, state: PyTree) -> Array:
+        return self.squared_from(state.theta)
+
+
+class Error(OfTheta):
     """‖M(θ, 1)‖ for an upper triangular M: the RMSPBE or the RMSVE."""
 
     residual: Affine
 
-    def squared(self, state: PyTree) -> Array:
-        return triangular_squared_norm(self.residual.matrix, self.residual.offset, state.theta)
+    def squared_from(self, theta: Array) -> Array:
+        return triangular_squared_norm(self.residual.matrix, self.residual.offset, theta)
 
 
 class Objective(Measure):
@@ -114,7 +125,7 @@ class TraceNorm(Length):
         return state.trace @ state.trace
 
 
-class Distance(Length):
+class Distance(OfTheta):
     """The distance from θ to a limit set. ``null`` and ``slack`` are None where they play no part."""
 
     centre: Array
@@ -129,9 +140,6 @@ class Distance(Length):
         slack = as_leaf(solution.slack) if np.isfinite(solution.slack).any() else None
         return cls(centre, as_leaf(solution.null), slack)
 
-    def squared(self, state: PyTree) -> Array:
-        return self.squared_from(state.theta)
-
     def squared_from(self, theta: Array) -> Array:
         gap = theta - self.centre
         if self.null is None:
@@ -140,3 +148,14 @@ class Distance(Length):
         across = gap - along @ self.null
         beyond = 0 if self.slack is None else jnp.maximum(jnp.sqrt(along @ along) - self.slack, 0)
         return across @ across + beyond**2
+
+
+class JointDistance(Length):
+    """The distance from (θ, x) to the limit set and the limit of x, as in (4.41)."""
+
+    distance: Distance
+    x: Array
+
+    def squared(self, state: PyTree) -> Array:
+        gap = state.x - self.x
+        return self.distance.squared(state) + gap @ gap

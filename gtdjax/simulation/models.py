@@ -8,17 +8,21 @@ from typing import ClassVar, TypeAlias
 import numpy as np
 import xarray as xr
 
-from gtdjax.engine.probes import Probe
+from gtdjax.core.parts import as_leaf
+from gtdjax.engine.probes import Health, Probe
 from gtdjax.problems.instances import Instances
 from gtdjax.problems.problem import Problem
 from gtdjax.rules.learner import Learner
 from gtdjax.simulation import measures, statistics
+from gtdjax.simulation.divergence import Bounded
 from gtdjax.simulation.request import DEFAULT_RECORD, DEFAULT_STATISTICS, Request
 from gtdjax.theory.gaps import NotCovered
 from gtdjax.theory.solution import Solution
 from gtdjax.theory.subject import Subject
 
 Builders: TypeAlias = dict[str, Callable[[], Probe]]
+
+_THETA = measures.Vector("theta")
 
 
 class Model(abc.ABC):
@@ -36,6 +40,10 @@ class Model(abc.ABC):
     def records(self) -> Builders:
         """The errors that can be recorded, by name."""
 
+    @abc.abstractmethod
+    def health(self) -> Health:
+        """What tells that a run has diverged."""
+
     def statistics(self) -> Builders:
         return {}
 
@@ -51,6 +59,9 @@ class Model(abc.ABC):
     def gain(self) -> float:
         """The size of an update, relative to its stepsize and to the error that it corrects."""
         return 1.0
+
+    def check_float32(self) -> None:  # noqa: B027
+        """Refuse a problem that float32 cannot hold."""
 
 
 @functools.singledispatch
@@ -74,6 +85,20 @@ class TableModel(Model):
     @property
     def gain(self) -> float:
         return min(float(problem.xi @ np.sum(problem.features**2, 1)) for problem in self.instances.problems)
+
+    def check_float32(self) -> None:
+        discounts = np.concatenate([problem.edges.discount for problem in self.instances.problems])
+        if (nearest := discounts[discounts < 1].max(initial=0)) > 1 - 2**-15:
+            raise ValueError(f"float32 would round the discount {nearest:.9g} and so change the values; use float64")
+
+    def health(self) -> Health:
+        sizes = self.instances.each(lambda problem: np.abs(problem.features).max(0), "feature")
+        reward = self.instances.each(lambda problem: np.max(np.abs(problem.edges.reward) + problem.edges.reward_std))
+        # GTD0's x has the units of φδ, and that of the others the units of θ.
+        weights = {"theta": sizes, "x": sizes / np.maximum(sizes**2, 1)}
+        iterates = self.subject.description.iterates
+        firsts = {each.name: each.first for each in (iterates.theta, iterates.x) if each.first is not None}
+        return Bounded(weights, firsts, reward, as_leaf(np.float64(self.request.blow_up)))
 
     @functools.cached_property
     def _target(self) -> tuple[Solution, str]:
@@ -101,6 +126,9 @@ class TableModel(Model):
         target, self._objectives["distance"] = self._target
         return measures.Distance.to(target)
 
+    def joint_distance(self) -> measures.JointDistance:
+        return measures.JointDistance(self.distance(), as_leaf(self._target[0].x))
+
     def tracking_error(self) -> measures.TrackingError:
         self._objectives["tracking_error"] = "x_θ is where its own x would rest"
         return measures.TrackingError(measures.Affine.of(self.solution.tracking_map))
@@ -112,13 +140,19 @@ class TableModel(Model):
             "objective": lambda: measures.Objective(self.rmspbe(), self.subject.description.iterates.regularizer),
             "distance": self.distance,
             "tracking_error": self.tracking_error,
-            "average_distance": lambda: statistics.AverageDistance(measures.Vector("theta"), self.distance()),
+            "average_distance": lambda: statistics.AverageError(_THETA, self.distance()),
+            "average_rmsve": lambda: statistics.AverageError(_THETA, self.rmsve()),
+            "average_rmspbe": lambda: statistics.AverageError(_THETA, self.rmspbe()),
         }
 
     def statistics(self) -> Builders:
         option = self.request.required
+        first, last = self.request.window or (0, 0)
+        half = (last - first) // 2
         return {
             "max_distance": lambda: statistics.Largest(self.distance()),
+            "max_joint_distance": lambda: statistics.Largest(self.joint_distance()),
+            "max_average_distance": lambda: statistics.LargestOfAverage(self.distance(), as_leaf(np.int64(half))),
             "mean_squared_distance": lambda: statistics.Mean(measures.Squared(self.distance())),
             "mean_rmsve": lambda: statistics.Mean(self.rmsve()),
             "mean_rmspbe": lambda: statistics.Mean(self.rmspbe()),

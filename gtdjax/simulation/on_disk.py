@@ -66,6 +66,9 @@ def _plans(
     """The folder's plans, each checked against this study, and a new one if the request has other seeds."""
     if (manifest := folder.manifest()) and manifest["kind"] != "simulation":
         raise folder.refuse("it is a limit study")
+    if earlier := folder.plans():
+        # All the runs in a folder are judged by one bound. Release 0.1 had none.
+        request = dataclasses.replace(request, blow_up=earlier[0].details.get("blow_up") or np.inf)
     experiments: dict[bytes, Experiment] = {}
 
     def experiment_for(seeds: np.ndarray) -> Experiment:
@@ -95,6 +98,8 @@ def _differences(folder: Folder, plan: StoredPlan, experiment_for: Callable[[np.
     experiment = experiment_for(plan.seeds)
     settings = recognition.settings(experiment)
     changed = [name for name, value in plan.details["identity"].items() if settings.get(name) != value]
+    if not changed and _has_another_estimate(plan, experiment):
+        return ["the estimate of the optimum from which its errors are measured, which this release makes otherwise"]
     if "code" in plan.details:
         return changed or recognition.changed_code(plan.details["code"], experiment)
     # In a plan without that key, the fingerprint of a part with users' code cannot be worked out again.
@@ -102,6 +107,13 @@ def _differences(folder: Folder, plan: StoredPlan, experiment_for: Callable[[np.
     if certain := [name for name in changed if name not in with_code]:
         return certain
     return [] if not changed or spot_checks.reproduces(folder, plan, experiment_for) else changed
+
+
+def _has_another_estimate(plan: StoredPlan, experiment: Experiment) -> bool:
+    if "theta_opt" not in plan.frame:
+        return False
+    found = results.reference_values(experiment).get("theta_opt")
+    return found is None or not np.allclose(plan.frame.theta_opt, found, rtol=1e-6, atol=1e-9, equal_nan=True)
 
 
 def _new_plan(folder: Folder, number: int, experiment: Experiment, client: cluster.Client | None) -> StoredPlan:
@@ -124,6 +136,7 @@ def _new_plan(folder: Folder, number: int, experiment: Experiment, client: clust
         "variables": sizes,
         "dtypes": {name: first.dtype(name).name for name in sizes},
         "algorithms": algorithms,
+        "blow_up": experiment.request.blow_up if experiment.request.blow_up < np.inf else None,
     }
     if (code := recognition.code_of(experiment)) is not None:
         details["code"] = code

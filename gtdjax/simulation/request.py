@@ -13,6 +13,7 @@ from gtdjax.engine.randomness import MAX_STEPS
 from gtdjax.engine.tiling import Tiling
 from gtdjax.problems.instances import read_seeds
 from gtdjax.rules.functions import UserFunction
+from gtdjax.simulation.divergence import BLOW_UP
 
 DEFAULT_RECORD = ("rmspbe", "rmsve")
 DEFAULT_STATISTICS = ("theta_mean", "max_distance")
@@ -56,6 +57,7 @@ class Request:
     segment: int | None
     thresholds: np.ndarray
     tile: Tiling | None
+    blow_up: float = BLOW_UP
 
     @classmethod
     def read(

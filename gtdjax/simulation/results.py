@@ -4,12 +4,11 @@ import functools
 import importlib.metadata
 import json
 
-import numpy as np
 import xarray as xr
 
 import gtdjax
 from gtdjax.core.checks import storable
-from gtdjax.core.datasets import Sizes
+from gtdjax.core.datasets import Sizes, across_algorithms
 from gtdjax.core.sweeps import RESERVED_NAMES
 from gtdjax.engine.runner import Runner
 from gtdjax.simulation.experiment import Experiment
@@ -53,9 +52,7 @@ def frame(experiment: Experiment, sizes: Sizes, device: str) -> xr.Dataset:
     dims = {dim for own in sizes.values() for dim in own}
     if clash := experiment.sweep.axes.keys() & {*dims, *sizes, "diverged"}:
         raise ValueError(f"the axis name {clash.pop()!r} clashes with a part of the result; choose another")
-    references = _across_algorithms(
-        {name: each.model.reference_values() for name, each in experiment.catalogues.items()}
-    )
+    references = reference_values(experiment)
     for name in sizes:
         storable("the record name", name, (*dims, *references))
     coords: dict[str, object] = {} if None in experiment.given else {"algorithm": list(experiment.given)}
@@ -71,6 +68,10 @@ def frame(experiment: Experiment, sizes: Sizes, device: str) -> xr.Dataset:
     return xr.Dataset(references, coords, _attributes(experiment, device))
 
 
+def reference_values(experiment: Experiment) -> dict[str, xr.Variable]:
+    return across_algorithms({name: each.model.reference_values() for name, each in experiment.catalogues.items()})
+
+
 def _same(value: xr.Variable, labels: xr.Variable) -> bool:
     return bool(((value == labels) | value.isnull()).all())
 
@@ -82,18 +83,7 @@ def _hyperparameters(experiment: Experiment) -> dict[str, xr.Variable]:
         for key in {key for own in swept.values() for key in own} - swept[name].keys():
             if isinstance(value := getattr(algorithm, key, None), float):
                 swept[name][key] = xr.DataArray(value)
-    return _across_algorithms(swept)
-
-
-def _across_algorithms(values: dict[str | None, dict[str, xr.DataArray]]) -> dict[str, xr.Variable]:
-    """Each value, with an ``algorithm`` dimension if the algorithms differ in it. NaN marks one that lacks it."""
-    joined = {}
-    for key in dict.fromkeys(key for own in values.values() for key in own):
-        each = [own[key].variable if key in own else xr.Variable((), np.nan) for own in values.values()]
-        sizes = {dim: size for value in each for dim, size in value.sizes.items()}
-        alike = all(value.equals(each[0]) for value in each[1:])
-        joined[key] = each[0] if alike else xr.Variable.concat([value.set_dims(sizes) for value in each], "algorithm")
-    return joined
+    return across_algorithms(swept)
 
 
 def _objectives(experiment: Experiment) -> str | None:

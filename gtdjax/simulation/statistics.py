@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 from gtdjax.core.parts import static
 from gtdjax.engine.probes import Probe, Span
 from gtdjax.rules.primitives import once
-from gtdjax.simulation.measures import Distance, Length, Measure
+from gtdjax.simulation.measures import Length, Measure, OfTheta
 
 
 def _zero(*shape: int) -> Array:
@@ -37,22 +37,22 @@ class Mean(Probe):
 
 
 class Average(Mean):
-    """The averaged iterate (3.40): the mean over n₀ ≤ i < n. Up to n₀ it is the iterate itself."""
+    """The averaged iterate (3.40): the mean over n₀ ≤ i < n. Up to n₀ there is none, and it is NaN."""
 
     span = "onward"
 
-    def read(self, state: PyTree, total: Array, count: Array) -> Array:
-        return jnp.where(count > 0, total, self.measure(state))
+    def stored(self, value: Array, count: Array, is_healthy: Array) -> Array:
+        return jnp.where(count > 0, super().stored(value, count, is_healthy), jnp.nan)
 
 
-class AverageDistance(Average):
-    """The distance from the averaged θ to the limit set."""
+class AverageError(Average):
+    """An error of the averaged θ."""
 
     dims = ()
-    distance: Distance
+    error: OfTheta
 
     def read(self, state: PyTree, total: Array, count: Array) -> Array:
-        return jnp.sqrt(self.distance.squared_from(super().read(state, total, count)))
+        return jnp.sqrt(self.error.squared_from(total))
 
 
 class Covariance(Probe):
@@ -90,6 +90,26 @@ class Largest(Probe):
 
     def read(self, state: PyTree, total: Array, count: Array) -> Array:
         return jnp.sqrt(total)
+
+
+class LargestOfAverage(Probe):
+    """The greatest length of the average of θ from the window's start, once it holds more than ``settled`` iterates."""
+
+    span = "window"
+    length: OfTheta
+    settled: Array
+
+    def start(self, state: PyTree) -> tuple[Array, Array]:
+        return _zero(len(state.theta)), _zero()
+
+    def fold(self, total: tuple[Array, Array], state: PyTree, count: Array) -> tuple[Array, Array]:
+        mean, largest = total
+        mean = once(mean + (state.theta - mean) * (1 / count.astype(jnp.float64)))
+        squared = self.length.squared_from(mean)
+        return mean, jnp.where((count <= self.settled) | (squared <= largest), largest, squared)
+
+    def read(self, state: PyTree, total: tuple[Array, Array], count: Array) -> Array:
+        return jnp.sqrt(total[1])
 
 
 class TimeWithin(Probe):

@@ -44,6 +44,9 @@ class UserMeasure(Measure):
     def __call__(self, state: PyTree) -> Array:
         return self._value(state)
 
+    def stored(self, value: Array, count: Array, is_healthy: Array) -> Array:
+        return jnp.where(is_healthy, value, super().stored(value, count, is_healthy))
+
 
 def _parameters(what: str, function: UserFunction, choices: list[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The names of the required parameters: those passed by position, and those passed by keyword."""

@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import json
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,14 @@ import numpy as np
 import xarray as xr
 
 import gtdjax as gj
-from gtdjax.analysis import compare, limits
+from gtdjax.analysis import compare, limit_plans, limits
+from gtdjax.core import datasets
 from gtdjax.core.memory import format_bytes
 from gtdjax.core.sweeps import Sweep, select
 from gtdjax.engine import devices, threads
 from gtdjax.engine.runner import Runner
 from gtdjax.problems.instances import read_seeds
+from gtdjax.rules.learner import Learner
 from gtdjax.simulation import in_memory, on_disk, results, tasks
 from gtdjax.simulation.experiment import Experiment
 from gtdjax.simulation.explanation import Explanation
@@ -41,9 +44,11 @@ def run(
         _experiments(study, first_seeds=3)
     with _client(scheduler) as client:
         if study.is_limit_study:
-            result = limits.study(
-                study.problem, study.algorithm, out=out, client=client, shard=shard, progress=progress, **study.options
-            )
+            with warnings.catch_warnings():
+                # The report says it too.
+                warnings.filterwarnings("ignore", "no setting of")
+                places = {"out": out, "client": client, "shard": shard, "progress": progress}
+                result = limits.study(study.problem, study.algorithm, **study.options | places)
         else:
             with threads.progress_bar(progress) as bar:
                 result = on_disk.run(
@@ -74,8 +79,8 @@ def _experiments(study: Study, first_seeds: int | None = None) -> list[Experimen
     if not study.is_limit_study:
         return [Experiment.plan(study.problem, study.algorithm, Request.read(**options), False)]
     options.pop("confidence", None)
-    plan = limits.Plan.of(study.problem, study.algorithm, **options)
-    return [Experiment.plan(plan.subject.instances, each, request, False) for each, request in plan.simulations]
+    plan = limit_plans.Plan.of(study.problem, study.algorithm, **options)
+    return [Experiment.plan(plan.problem, each, request, False) for each, request in plan.all_simulations]
 
 
 @contextlib.contextmanager
@@ -94,12 +99,14 @@ def _client(scheduler: str | None) -> Iterator[Any]:
 def _theory(study: Study, out: Path) -> Iterator[tuple[str, xr.Dataset]]:
     """What the figures draw beside the simulation, where the theory has it."""
     if study.is_limit_study:
-        for predict in (gj.theory.stationary_moments, gj.theory.gaussian_moments):
+        predictions = {name: _moments(study.problem, each) for name, each in study.algorithms.items()}
+        known = {name: each for name, each in predictions.items() if each is not None}
+        if len(predictions) > 1 and known:
+            yield "moments", datasets.joined(known, {})
+        elif len(predictions) == 1:
+            yield from (("moments", each) for each in known.values())
             with contextlib.suppress(NotCovered):
-                yield "moments", predict(study.problem, study.algorithm)
-                break
-        with contextlib.suppress(NotCovered):
-            yield from _stability(study.problem, study.algorithm)
+                yield from _stability(study.problem, study.algorithm)
     elif study.report.mean_path and not callable(study.problem):
         stored = compare.by_algorithm(loading.load(out, lazy=True))
         for index, (algorithm, own) in enumerate(zip(study.algorithms.values(), stored.values(), strict=True)):
@@ -109,6 +116,14 @@ def _theory(study: Study, out: Path) -> Iterator[tuple[str, xr.Dataset]]:
             with contextlib.suppress(NotCovered):
                 best = select(algorithm, compare.best_cell(compare.scores(own, metric, study.report.score), metric))
                 yield str(index), gj.theory.mean_path(study.problem, best, steps=own.attrs["steps"], at=own.step.values)
+
+
+def _moments(problem: gj.Problem, algorithm: Learner) -> xr.Dataset | None:
+    """The exact ones if there are any, and else those of first order."""
+    for predict in (gj.theory.stationary_moments, gj.theory.gaussian_moments):
+        with contextlib.suppress(NotCovered):
+            return predict(problem, algorithm)[["theta_mean", "theta_cov", "bias"]]
+    return None
 
 
 def _stability(problem: Any, algorithm: Any) -> Iterator[tuple[str, xr.Dataset]]:

@@ -118,8 +118,8 @@ def read(path: Path, overrides: Mapping[str, Any] | None = None) -> Study:
         axes = {name: _axis(name, values) for name, values in _table(document.get("axes", {})).items()}
     with located(path, "algorithms"):
         tables = _table(document["algorithms"])
-        if not tables or (is_limit_study and len(tables) > 1):
-            raise ValueError("needs one algorithm" + ("; a limit study has just one" if tables else " or more"))
+        if not tables:
+            raise ValueError("needs one algorithm or more")
     algorithms = {}
     for name, table in tables.items():
         with located(path, f"algorithms.{name}"):

@@ -1,12 +1,14 @@
 from .control import average_reward as average_reward
 from .control import best_average_reward as best_average_reward
 from .control import cycle_drift as cycle_drift
+from .finite_time import moments as moments
 from .gaps import NotCovered as NotCovered
 from .gaussian import gaussian_moments as gaussian_moments
-from .moments import stationary_moments as stationary_moments
 from .paths import mean_path as mean_path
 from .solution import Solution as Solution
 from .solution import solve as solve
+from .stationary import largest_stable_stepsize as largest_stable_stepsize
+from .stationary import stationary_moments as stationary_moments
 from .tails import trace_tail_index as trace_tail_index
 from .theorems import Report as Report
 from .theorems import check as check

@@ -16,6 +16,7 @@ from gtdjax.rules.traces import Traces
 from gtdjax.theory import penalties, tails
 from gtdjax.theory.basis import basis
 from gtdjax.theory.dynamics import Dynamics
+from gtdjax.theory.edge_traces import edge_lambdas, simplified
 from gtdjax.theory.fields import Field, field
 from gtdjax.theory.limit_sets import LimitSet, least_squares, limit_set
 from gtdjax.theory.solution import dynamics_of
@@ -128,25 +129,53 @@ harmonic = _stepsize_condition("Assumption 5.4", lambda a, b: a == b == 1, "step
 
 @_condition("α ≪ β", _steps)
 def separated(case: Case) -> Finding:
-    alpha = case.iterates.alpha
-    if callable(alpha) or case.iterates.scheduled:
-        return Finding(True, "follows from the schedules")
-    beta = case.iterates.constant_beta
-    ratio = float(alpha / beta) if beta else np.inf
+    iterates = case.iterates
+    of_alpha = stepsizes.power_law(iterates.alpha)
+    of_beta = of_alpha if iterates.beta is None else stepsizes.power_law(iterates.beta)
+    if of_alpha is None or of_beta is None:
+        return Finding(None, "α/β must tend to 0, and a user's schedule cannot be analysed")
+    if of_alpha[1] != of_beta[1]:
+        falls = bool(of_alpha[1] > of_beta[1])
+        return Finding(falls, f"α/β tends to {'0' if falls else '∞'}")
+    beta = of_beta[0] * (1 if iterates.eta is None else iterates.eta)
+    ratio = float(of_alpha[0] / beta) if beta else np.inf
+    if of_alpha[1]:
+        return Finding(False, f"α/β tends to {ratio:.3g}, not to 0")
     return Finding(ratio < 1, f"α/β = {ratio:.3g}, and the theorem describes the limit β → 0, α/β → 0")
 
 
 @_condition("Assumption 2.1", _lam)
 def traces_ergodic(case: Case) -> Finding:
-    if all(rule.edge_only or rule.trace_bound is not None for rule in case.traces.rules):
-        return Finding(True, "the behaviour is irreducible and covers the target, and the λ rule is admissible")
-    return Finding(None, "Conditions 2.2 and 2.3 cannot be decided for a user's λ rule")
+    """Each λ must be a function of the state entered, or bound its trace (Condition 2.3)."""
+    for rule in case.traces.rules:
+        if not rule.edge_only and rule.trace_bound is None:
+            return Finding(None, "Conditions 2.2 and 2.3 cannot be decided for a user's λ rule")
+        alone = Traces(rule)
+        if not _depends_on_state(case.problem, alone) and not tails.traces_bounded(case.problem, alone):
+            return Finding(False, "λ is not a function of the state, and does not bound the traces (Condition 2.3)")
+    return Finding(True, "the behaviour is irreducible and covers the target, and the λ rule is admissible")
+
+
+def _depends_on_state(problem: Problem, traces: Traces) -> bool:
+    """Whether λ is a function of the state entered, on the steps that carry a trace over."""
+    traces = simplified(traces)
+    if not traces.edge_only:
+        return False
+    edges = problem.edges
+    carries = problem.visited[edges.state] & (edges.discount * edges.rho > 0)
+    entered = edges.next_state[carries]
+    for lam in edge_lambdas(problem, traces):
+        by_state = np.zeros(problem.n_states)
+        by_state[entered] = lam[carries]
+        if not np.allclose(by_state[entered], lam[carries], rtol=1e-12, atol=0):
+            return False
+    return True
 
 
 @_condition("state-dependent λ", _lam)
 def state_dependent(case: Case) -> Finding:
-    edge_only = case.traces.edge_only
-    return Finding(edge_only, "λ depends on the " + ("transition alone" if edge_only else "trace"))
+    holds = _depends_on_state(case.problem, case.traces)
+    return Finding(holds, "λ depends on " + ("the state alone" if holds else "more than the state entered"))
 
 
 @_condition("bounded traces", _lam)

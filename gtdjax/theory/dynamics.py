@@ -12,8 +12,8 @@ from gtdjax.core.parts import Part
 from gtdjax.problems.problem import Problem
 from gtdjax.rules.traces import Sample, Traces, TraceState
 from gtdjax.rules.transition import Transition
-from gtdjax.theory import estimation, fields, spelling
-from gtdjax.theory.basis import Basis
+from gtdjax.theory import edge_traces, estimation, fields, spelling
+from gtdjax.theory.basis import Basis, pseudo_inverse
 from gtdjax.theory.fields import Field, MeanField
 from gtdjax.theory.forms import TRACES, Form, not_covered
 from gtdjax.theory.host import on_host
@@ -56,7 +56,7 @@ class Dynamics(NamedTuple):
         """The map from pull·(θ, 1) to the x at which x rests, when its ball pushes back with ``pressure`` · x."""
         whiten = self.basis.whiten
         decay = self.G + pressure * np.eye(len(self.G))
-        return whiten.T @ np.linalg.pinv(whiten @ decay @ whiten.T) @ whiten
+        return whiten.T @ pseudo_inverse(whiten @ decay @ whiten.T) @ whiten
 
     def slow(self, pressure: float = 0.0) -> np.ndarray:
         """The map from (θ, 1) to the direction of θ, once x is at rest."""
@@ -72,6 +72,7 @@ def derive(problem: Problem, traces: Traces, form: Form, field: Field, samples: 
     """For one setting. A rule whose mean is not made of the field's matrices is averaged over the transitions."""
     if field.leaves_span:
         raise fields.outside_span()
+    traces = edge_traces.simplified(traces)
     weights = spelling.spell(form)
     found = _averaged(problem, traces, form, field.basis, samples) if weights is None else spelt(weights, field)
     whiten = field.basis.whiten
@@ -80,6 +81,8 @@ def derive(problem: Problem, traces: Traces, form: Form, field: Field, samples: 
         settles = found.G.any() if weights else np.linalg.matrix_rank(whiten @ found.G @ whiten.T) == len(whiten)
         if not settles:
             raise not_covered(form.name, "for a fixed θ, its x has no single point of rest")
+        if np.abs(found.slow()).max() < 1e-10 * np.abs(found.drive).max():
+            raise not_covered(form.name, "once its x is at rest, its θ has no mean direction")
     return found
 
 
@@ -131,7 +134,7 @@ def _averaged(problem: Problem, traces: Traces, form: Form, basis: Basis, sample
         batches = estimation.batch_means(problem, traces, _Slopes(form), samples)
         resamples = tuple(_split(np.delete(batches, batch, 0).mean(0), basis, form) for batch in range(len(batches)))
         return _split(batches.mean(0), basis, form)._replace(resamples=resamples)
-    if not (degree := form.trace.degree_in(*TRACES)).affine and not fields.is_memoryless(problem, traces):
+    if not (degree := form.trace.degree_in(*TRACES)).affine and not edge_traces.is_memoryless(problem, traces):
         raise not_covered(form.name, f"its directions are not affine in the trace, because of {degree.cause}")
     # A direction that is affine in the trace has the mean that it has at E[e | S].
     total = np.sum([_sum_over_edges(traces, form, *chunk) for chunk in _edge_chunks(problem, traces)], 0)
@@ -148,7 +151,7 @@ def _edge_chunks(problem: Problem, traces: Traces) -> Iterator[tuple[TraceState,
         positions = first + np.arange(length)
         chunk = edges.take(np.minimum(positions, count - 1))
         weights = problem.xi[chunk.state] * chunk.probability * (positions < count)
-        yield fields.rows_of(means, chunk.state), fields.transitions(problem, chunk), weights
+        yield edge_traces.rows_of(means, chunk.state), edge_traces.transitions(problem, chunk), weights
 
 
 @on_host
@@ -168,4 +171,7 @@ def _split(matrix: np.ndarray, basis: Basis, form: Form) -> Dynamics:
         if max(np.abs(leak).max(initial=0) for leak in leaks) > 1e-9 * np.abs(matrix).max():
             raise not_covered(form.name, "the features are dependent, and its directions do not keep to their span")
     (own, Q, offset), (from_theta, growth, x_offset) = blocks
+    if "x" not in form.trace.names_read(form.trace.sources[0]):
+        # Sums taken in different orders leave a trace of rounding.
+        Q = np.zeros_like(Q)
     return Dynamics(np.hstack([own, offset]), Q, np.hstack([from_theta, x_offset]), -growth, basis, None)

@@ -1,8 +1,6 @@
 """Seeded means over the stationary state-trace process, for the cases with no closed form."""
 
-import dataclasses
 import math
-from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,135 +9,108 @@ from jax import Array, lax
 from jaxtyping import PyTree
 
 from gtdjax.engine.backends import Backend, on_cpu
-from gtdjax.engine.lanes import Lanes, conform
 from gtdjax.engine.randomness import BLOCK
-from gtdjax.engine.sources import Position, RandomWalk, random_walk
+from gtdjax.engine.sources import RandomWalk
 from gtdjax.problems.problem import Problem
-from gtdjax.rules.traces import Sample, Traces, TraceState
-from gtdjax.theory.basis import once_per_problem
+from gtdjax.rules.traces import Traces
+from gtdjax.theory import branches, progress, tails
+from gtdjax.theory.chains import BATCHES, FIRST_SEED, Chain, Process, Summand, Term, blocks_per_call, stationary_walk
+from gtdjax.theory.gaps import NotCovered
 
-BATCHES = 32
-"""Independent chains, each of which gives one batch mean."""
-
-FIRST_SEED = 2**62
-"""Far from the seeds of simulations, so that an estimate is independent of the runs that it measures."""
-
-MAX_BURN_IN = 100_000
 SUM_CHAINS = 2048
 SUM_BLOCKS = 32
 
 
-class Term(Protocol):
-    """A pytree that picks from the sample of each step, taken in ``state``, what is to be summed."""
-
-    def keep(self, z: Sample, state: Array) -> PyTree: ...
-
-
-class Summand(Term, Protocol):
-    """A term that is summed a block at a time: ``total`` is given what was kept, with the steps on the first axis."""
-
-    def total(self, kept: PyTree, /) -> PyTree: ...
-
-
-class _Chain(NamedTuple):
-    position: Position
-    traces: TraceState
-
-
-class _Process(NamedTuple):
-    """The state-trace process on many chains, which are its lanes."""
-
-    lanes: Lanes
-    walk: RandomWalk
-    traces: Traces
-    seeds: Array
-
-    def start(self) -> _Chain:
-        first = self.lanes.map(lambda seed: _Chain(*self.walk.start(self.traces, seed, jnp.int32(0))), self.seeds)
-        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (*leaf.shape[:-1], len(self.seeds))), first)
-
-    def draw(self, block: Array) -> PyTree:
-        return self.lanes.map(lambda seed: self.walk.draw(None, seed, block), self.seeds)
-
-    def step(self, term: Term, chains: _Chain, draws: PyTree) -> tuple[_Chain, PyTree]:
-        def one_chain(chain: _Chain, draw: PyTree) -> tuple[_Chain, PyTree]:
-            position, (traces, z) = self.walk.step(self.traces, chain.position, chain.traces, draw)
-            return _Chain(position, traces), term.keep(z, chain.position.row)
-
-        following, kept = self.lanes.map(one_chain, chains, draws)
-        wide = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (*leaf.shape[:-1], len(self.seeds))), kept)
-        return conform(following, chains), wide
-
-
 def batch_means(problem: Problem, traces: Traces, summand: Summand, samples: int) -> PyTree:
     """For each batch, on the first axis, the mean of a summand."""
-    walk, burn_in = _stationary_walk(problem)
+    if not tails.is_light(problem, traces, samples):
+        return branches.batch_means(problem, traces, summand, samples)
+    stationary = stationary_walk(problem)
+    burn_in = stationary.burn_in
     blocks = max(math.ceil(samples / BATCHES / BLOCK), burn_in)
-    sums = _batch_sums(walk, traces, summand, np.int64(burn_in), np.int64(blocks))
-    return jax.tree.map(lambda total: np.asarray(total) / (blocks * BLOCK), sums)
+    chains = _first_chains(stationary.walk, traces, 0)
+    sums = None
+    for first, last in progress.spans(0, burn_in + blocks, blocks_per_call(problem), "batches of samples"):
+        chains, added = jax.device_get(_batch_sums(stationary.walk, traces, summand, chains, (first, burn_in, last)))
+        sums = added if sums is None else jax.tree.map(np.add, sums, added)
+    return jax.tree.map(lambda total: total / (blocks * BLOCK), sums)
 
 
 def long_sums(problem: Problem, traces: Traces, term: Term) -> tuple[np.ndarray, int]:
     """The sum of a vector on many independent chains, which are the columns, and over how many steps it runs."""
-    walk, burn_in = _stationary_walk(problem)
-    blocks = SUM_BLOCKS * max(burn_in, 1)
-    lengths = (np.int64(burn_in), np.int64(blocks))
-    sums = [_long_sums(walk, traces, term, *lengths, np.int64(first)) for first in range(0, SUM_CHAINS, BATCHES)]
-    return np.hstack(sums), blocks * BLOCK
+    stationary = stationary_walk(problem)
+    burn_in = stationary.burn_in
+    blocks = SUM_BLOCKS * burn_in
+    if not tails.is_light(problem, traces, math.isqrt(SUM_CHAINS * blocks * BLOCK) * 100):
+        raise NotCovered(
+            "the tails of the traces are too heavy for their noise to be estimated; "
+            "lower lam or the bound of the traces, or use gtdjax.limits.study"
+        )
+
+    def of_chains(seed: int) -> np.ndarray:
+        chains = _first_chains(stationary.walk, traces, seed)
+        sums = []
+        for first in range(0, burn_in + blocks, blocks_per_call(problem)):
+            span = (first, burn_in, min(first + blocks_per_call(problem), burn_in + blocks))
+            chains, added = jax.device_get(_long_sums(stationary.walk, traces, term, chains, span, seed))
+            sums.append(added)
+        return np.sum(sums, 0)
+
+    groups = progress.spans(0, SUM_CHAINS, BATCHES, "batches of chains")
+    return np.hstack([of_chains(seed) for seed, _ in groups]), blocks * BLOCK
 
 
-@once_per_problem
-def _stationary_walk(problem: Problem) -> tuple[RandomWalk, int]:
-    """A walk that starts from ξ, and the blocks after which a trace has forgotten its start (Proposition 2.2)."""
-    remembered = problem.xi
-    blocks = 0
-    while remembered.sum() > 1e-6 and blocks * BLOCK < MAX_BURN_IN:
-        for _ in range(BLOCK):
-            remembered = problem.discounted_target_matrix.T @ remembered
-        blocks += 1
-    return random_walk([dataclasses.replace(problem, start=problem.xi)]), blocks
+def _process(backend: Backend, walk: RandomWalk, traces: Traces, seed: int = 0) -> Process:
+    return Process(backend.lanes(1), walk, traces, FIRST_SEED + seed + jnp.arange(BATCHES))
+
+
+@on_cpu
+def _first_chains(backend: Backend, walk: RandomWalk, traces: Traces, seed: int) -> Chain:
+    return _process(backend, walk, traces, seed).start()
 
 
 @on_cpu
 def _batch_sums(
-    backend: Backend, walk: RandomWalk, traces: Traces, summand: Summand, burn_in: np.int64, blocks: np.int64
-) -> PyTree:
-    process = _Process(backend.lanes(1), walk, traces, FIRST_SEED + jnp.arange(BATCHES))
+    backend: Backend, walk: RandomWalk, traces: Traces, summand: Summand, chains: Chain, span: tuple[int, int, int]
+) -> tuple[Chain, PyTree]:
+    """``span`` holds the first block, the first that counts, and the end."""
+    first, burn_in, last = span
+    process = _process(backend, walk, traces)
 
-    def run_block(chains: _Chain, block: Array) -> tuple[_Chain, PyTree]:
+    def run_block(chains: Chain, block: Array) -> tuple[Chain, PyTree]:
         return lax.scan(lambda chains, draws: process.step(summand, chains, draws), chains, process.draw(block))
 
     @jax.jit
-    def sum_block(chains: _Chain, block: Array) -> tuple[_Chain, PyTree]:
+    def sum_block(chains: Chain, block: Array) -> tuple[Chain, PyTree]:
         chains, kept = backend.fuse(run_block)(chains, block)
         return chains, jax.vmap(summand.total, -1)(kept)
 
-    def add_block(block: Array, loop: tuple[_Chain, PyTree]) -> tuple[_Chain, PyTree]:
+    def add_block(block: Array, loop: tuple[Chain, PyTree]) -> tuple[Chain, PyTree]:
         chains, sums = sum_block(loop[0], block)
         return chains, jax.tree.map(lambda total, new: total + (block >= burn_in) * new, loop[1], sums)
 
-    first = process.start()
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(sum_block, first, burn_in)[1])
-    return lax.fori_loop(jnp.int64(0), burn_in + blocks, add_block, (first, zeros))[1]
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(sum_block, chains, first)[1])
+    return lax.fori_loop(first, last, add_block, (chains, zeros))
 
 
 @on_cpu
 def _long_sums(
-    backend: Backend, walk: RandomWalk, traces: Traces, term: Term, burn_in: np.int64, blocks: np.int64, first: np.int64
-) -> Array:
-    process = _Process(backend.lanes(1), walk, traces, FIRST_SEED + first + jnp.arange(BATCHES))
+    backend: Backend, walk: RandomWalk, traces: Traces, term: Term, chains: Chain, span: tuple[int, int, int], seed: int
+) -> tuple[Chain, Array]:
+    first, burn_in, last = span
+    process = _process(backend, walk, traces, seed)
 
-    def step(loop: tuple[_Chain, Array], draws: PyTree) -> tuple[tuple[_Chain, Array], None]:
+    def step(loop: tuple[Chain, Array], draws: PyTree) -> tuple[tuple[Chain, Array], None]:
         chains, added = process.step(term, loop[0], draws)
         return (chains, loop[1] + added), None
 
-    def run_block(block: Array, loop: tuple[_Chain, Array]) -> tuple[_Chain, Array]:
-        chains, sums = loop
-        return lax.scan(step, (chains, jnp.where(block == burn_in, 0, sums)), process.draw(block))[0]
+    def run_block(block: Array, loop: tuple[Chain, Array]) -> tuple[Chain, Array]:
+        (chains, sums), _ = lax.scan(step, loop, process.draw(block))
+        return chains, jnp.where(block < burn_in, 0, sums)
 
-    def run(chains: _Chain) -> Array:
+    def run(chains: Chain) -> tuple[Chain, Array]:
         one_draw = jax.tree.map(lambda column: column[0], process.draw(jnp.int64(0)))
         zeros = jnp.zeros_like(jax.eval_shape(lambda: process.step(term, chains, one_draw)[1]))
-        return lax.fori_loop(0, burn_in + blocks, run_block, (chains, zeros))[1]
+        return lax.fori_loop(first, last, run_block, (chains, zeros))
 
-    return backend.fuse(run)(process.start())
+    return backend.fuse(run)(chains)

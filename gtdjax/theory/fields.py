@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -10,16 +10,12 @@ from jax import Array
 
 from gtdjax.core.parts import Part
 from gtdjax.problems import markov
-from gtdjax.problems.edges import Edges
 from gtdjax.problems.problem import Problem
-from gtdjax.rules.lambdas import Rule
 from gtdjax.rules.traces import Sample, Traces, TraceState
-from gtdjax.rules.transition import Transition
 from gtdjax.theory import estimation
 from gtdjax.theory.basis import Basis, basis, once_per_problem
+from gtdjax.theory.edge_traces import edge_lambdas, part_masks, simplified
 from gtdjax.theory.gaps import NotCovered
-
-T = TypeVar("T")
 
 DEFAULT_SAMPLES = 2**21
 CACHED_NUMBERS = 2**23
@@ -81,55 +77,9 @@ def outside_span() -> NotCovered:
     )
 
 
-def transitions(problem: Problem, edges: Edges, with_features: bool = True) -> Transition:
-    """Some of a problem's edges, stacked, each with its mean reward."""
-    features = (problem.features[states] if with_features else None for states in (edges.state, edges.next_state))
-    payoffs = (edges.reward, edges.discount, edges.rho, edges.next_state, edges.behavior, edges.target)
-    return Transition._make((*features, *payoffs, problem.interest[edges.next_state]))
-
-
-def rows_of(tables: T, states: np.ndarray) -> T:
-    return jax.tree.map(lambda table: table[states], tables)
-
-
-def edge_lambdas(problem: Problem, traces: Traces) -> list[np.ndarray]:
-    """λ on every edge, for each part of a trace. It means something only where the rule reads the edge alone."""
-    return [_on_edges(problem, rule) for rule in traces.rules]
-
-
-def _on_edges(problem: Problem, rule: Rule) -> np.ndarray:
-    if (constant := rule.constant) is not None:
-        return np.broadcast_to(constant, problem.edges.state.shape)
-    unread = np.zeros(1)
-
-    def lam(transition: Transition) -> Array:
-        return rule(transition._replace(features=unread, next_features=unread), unread, None)  # type: ignore[arg-type, return-value]
-
-    with jax.enable_x64():
-        return np.asarray(jax.vmap(lam)(transitions(problem, problem.edges, with_features=False)))
-
-
-def is_memoryless(problem: Problem, traces: Traces) -> bool:
-    """Whether the trace is always φ(S), since no step carries any of it over."""
-    if not traces.edge_only or traces.emphasis is not None:
-        return False
-    edges = problem.edges
-    reach = edges.discount * problem.visited[edges.state] * (1 if traces.behavior else edges.rho)
-    return not any((lam * reach).any() for lam in edge_lambdas(problem, traces))
-
-
-def part_masks(problem: Problem, traces: Traces) -> list[np.ndarray]:
-    """The states that feed each part of the trace."""
-    groups = np.zeros(problem.n_states, int) if traces.groups is None else np.asarray(traces.groups)
-    return [groups == index for index in range(len(traces.rules))]
-
-
-def whitened_features(problem: Problem) -> np.ndarray:
-    return problem.features @ basis(problem).whiten.T
-
-
 def field(problem: Problem, traces: Traces, samples: int = DEFAULT_SAMPLES) -> Field:
     """The field of one setting of the traces."""
+    traces = simplified(traces)
     leaves, structure = jax.tree.flatten(traces)
     key = (structure, tuple(np.asarray(leaf).tobytes() for leaf in leaves), samples)
     known = _fields(problem)
@@ -158,7 +108,7 @@ def _with_behavior(found: Field, behavior_A: np.ndarray) -> Field:
 
 def _exact(problem: Problem, traces: Traces, probability: np.ndarray) -> Field:
     edges = problem.edges
-    features = whitened_features(problem)
+    features = basis(problem).features
     lams = edge_lambdas(problem, traces)
     discounted = probability * edges.discount * problem.visited[edges.state]
     parts = _trace_sums(problem, traces, lams, discounted, features)
@@ -212,21 +162,22 @@ class _Additions(Part):
     def keep(self, z: Sample, state: Array) -> tuple[Array, ...]:
         return state, z.e - z.phi, z.rho * z.gamma * z.cut_e, z.next_phi
 
-    def total(self, kept: tuple[Array, ...]) -> tuple[Array, Array]:
+    def total(self, kept: tuple[Array, ...], weights: Array | float = 1.0) -> tuple[Array, Array]:
         states, added, cut, following = kept
-        return added.T @ self.outlook[states], cut.T @ following
+        return (weights * added.T) @ self.outlook[states], (weights * cut.T) @ following
 
 
 def _estimated(problem: Problem, traces: Traces, samples: int) -> Field:
     # Only what the trace adds to φ(S) is estimated, and the step that follows S is averaged exactly.
-    features = whitened_features(problem)
+    features = basis(problem).features
     own = basis(problem)
     outlook = np.column_stack([problem.discounted_target_matrix @ features - features, problem.expected_reward])
     one_step = (problem.xi[:, None] * features).T @ outlook
     additions, corrections = estimation.batch_means(problem, traces, _Additions(outlook), samples)
     if not (np.isfinite(additions).all() and np.isfinite(corrections).all()):
-        raise ValueError(
-            "the traces are not finite: lam must stay in [0, 1], and trace_clip must return finite numbers"
+        raise NotCovered(
+            "the traces are not finite, so their mean field cannot be estimated: lam must stay in [0, 1] and keep "
+            "them from overflowing, and trace_clip must return finite numbers; record 'rmsve' to do without it"
         )
 
     def from_means(addition: np.ndarray, correction: np.ndarray) -> Field:
@@ -240,5 +191,5 @@ def _estimated(problem: Problem, traces: Traces, samples: int) -> Field:
         for batch in range(len(additions))
     )
     mean = additions.mean(0)
-    leaves_span = bool(np.linalg.norm(own.null @ mean) > 1e-9 * (np.linalg.norm(mean) + own.scales[0]))
+    leaves_span = bool(np.linalg.norm(own.null @ mean) > 1e-9 * (np.linalg.norm(mean) + np.linalg.norm(own.color)))
     return dataclasses.replace(from_means(mean, corrections.mean(0)), resamples=resamples, leaves_span=leaves_span)

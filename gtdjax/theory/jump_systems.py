@@ -8,13 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 import scipy.sparse
-from scipy.sparse.linalg import LinearOperator, gmres
 
+from gtdjax.theory import positive_maps
 from gtdjax.theory.gaps import NotCovered
 
 DENSE_UNKNOWNS = 400
-MAX_ITERATIONS = 1500
-SUBSPACE = 48
 
 
 class Chain(NamedTuple):
@@ -136,12 +134,17 @@ class JumpSystem:
         values, vectors = np.linalg.eig(change * (1 + 1e-7 * np.random.default_rng(0).normal(size=change.shape)))
         return values + 1, vectors
 
+    def mean_modes(self) -> np.ndarray:
+        """The eigenvalues of the stationary mean of H."""
+        return np.linalg.eigvals(self._mean_matrix)
+
     def spectral_radius(self) -> float:
         """Of the recursion of the second moments, which is below 1 exactly if the system is mean-square stable."""
         if self._dense_operator is not None:
             return float(np.abs(np.linalg.eigvals(self._dense_operator)).max())
         values, vectors = self._modes
-        slowest, floor = vectors[:, np.argmax(np.abs(values))], float(np.abs(values).max()) ** 2
+        slowest = vectors[:, np.argmax(np.abs(values))]
+        floor = float(np.abs(values).max()) ** 2
         starts = [
             np.multiply.outer(self.chain.xi, Q) for Q in (np.eye(len(values)), np.outer(slowest, slowest.conj()).real)
         ]
@@ -150,7 +153,9 @@ class JumpSystem:
             shift = max(value, floor)
             return self._squares_inverse(shift + 0.05 * abs(1 - shift) + 1e-14)(residual)
 
-        return _rightmost_eigenvalue(self._symmetric_step, precondition, starts)
+        if (found := positive_maps.by_davidson(self._symmetric_step, precondition, starts)) is not None:
+            return found
+        return positive_maps.by_resolvent(self._symmetric_step, self._squares_inverse, starts[0], floor)
 
     def stationary(self) -> tuple[np.ndarray, np.ndarray]:
         """The stationary mean and covariance of a stable system."""
@@ -178,62 +183,7 @@ class JumpSystem:
         return mean, (covariance + covariance.T) / 2
 
 
-def _fixed_point(
-    step: Callable[..., np.ndarray], forcing: np.ndarray, inverse: Callable[..., np.ndarray]
-) -> np.ndarray:
-    """The y with y = step(y) + forcing, by preconditioned GMRES."""
-
-    def preconditioned(flat: np.ndarray) -> np.ndarray:
-        moments = flat.reshape(forcing.shape)
-        return inverse(moments - step(moments)).ravel()
-
-    operator, right = LinearOperator((forcing.size,) * 2, preconditioned, dtype=float), inverse(forcing).ravel()
-    solution, error = 0 * right, np.linalg.norm(right)
-    for _ in range(MAX_ITERATIONS // 100):
-        solution = gmres(operator, right, solution, rtol=1e-11, restart=100, maxiter=1)[0]
-        before, error = error, np.linalg.norm(operator @ solution - right)
-        scale = np.linalg.norm(right) + np.linalg.norm(solution)
-        # With tiny stepsizes, rounding stops the progress a little earlier.
-        if error <= 1e-11 * scale or (error > before / 2 and error <= 1e-5 * scale):
-            return solution.reshape(forcing.shape)
-    raise NotCovered("the stationary moments did not converge; estimate them with gtdjax.limits.study")
-
-
-def _rightmost_eigenvalue(
-    step: Callable[..., np.ndarray], precondition: Callable[..., np.ndarray], starts: list
-) -> float:
-    """By Davidson's method. For an operator that keeps matrices positive, this is the spectral radius."""
-    shape = starts[0].shape
-    basis, images, small = (
-        np.empty((SUBSPACE, starts[0].size)),
-        np.empty((SUBSPACE, starts[0].size)),
-        np.empty((SUBSPACE,) * 2),
-    )
-    count, pending = 0, starts
-    for iteration in range(MAX_ITERATIONS):
-        for direction in pending:
-            vector = direction.ravel() / np.linalg.norm(direction)
-            for _ in range(2):
-                vector = vector - basis[:count] @ vector @ basis[:count]
-            if (length := np.linalg.norm(vector)) > 1e-12:
-                basis[count] = vector / length
-                images[count] = step(basis[count].reshape(shape)).ravel() - basis[count]
-                count += 1
-                small[:count, count - 1], small[count - 1, :count] = (
-                    basis[:count] @ images[count - 1],
-                    images[:count] @ basis[count - 1],
-                )
-        values, vectors = np.linalg.eig(small[:count, :count])
-        order = np.argsort(-values.real)
-        value, weights = values[order[0]], vectors[:, order[0]]
-        residual = weights.real @ images[:count] - (value * weights).real @ basis[:count]
-        if np.linalg.norm(residual) <= (1e-8 * abs(value) + 2e-15) * np.linalg.norm(weights.real):
-            return 1 + float(value.real)
-        # Now and then a plain residual, in case the preconditioner only returns what the subspace holds.
-        pending = [precondition(1 + value.real, residual.reshape(shape)) if iteration % 8 != 7 else residual]
-        if count == SUBSPACE:
-            best = vectors[:, order[: SUBSPACE // 4]]
-            kept = scipy.linalg.orth(np.hstack([best.real, best.imag])).T
-            count = len(kept)
-            basis[:count], images[:count], small[:count, :count] = kept @ basis, kept @ images, kept @ small @ kept.T
-    raise NotCovered("the spectral radius did not converge; estimate stability with gtdjax.limits.study")
+def _fixed_point(step: positive_maps.Map, forcing: np.ndarray, inverse: positive_maps.Map) -> np.ndarray:
+    if (solution := positive_maps.solve(step, 1.0, forcing, inverse)) is None:
+        raise NotCovered("the stationary moments did not converge; estimate them with gtdjax.limits.study")
+    return solution

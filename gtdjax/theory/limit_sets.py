@@ -28,6 +28,11 @@ class LimitSet(NamedTuple):
 
 def limit_set(aim: Aim, field: Field, dynamics: Dynamics) -> LimitSet:
     """Θ_opt (3.17), the saddle points of (4.31) if the x-ball binds, or the rule's own fixed points."""
+    if not field.basis.is_resolved:
+        raise NotCovered(
+            "some features differ only in states so rare, or by so little, that rounding decides the limit; "
+            "explore more evenly, or merge those features"
+        )
     found = _rest(aim, field, dynamics, 0.0)
     radius = aim.x_radius
     if radius is None or np.linalg.norm(found.x) <= radius:
@@ -83,7 +88,7 @@ def _free_rest(
 
 def _zeros_of(M: np.ndarray, c: np.ndarray, field: Field) -> tuple[np.ndarray, np.ndarray]:
     """A least-squares solution of Mθ + c = 0, and orthonormal rows that span the null space of M."""
-    scaling = np.vstack([field.basis.whiten, field.basis.null / field.basis.scales[0]])
+    scaling = np.vstack([field.basis.whiten, field.basis.null / np.linalg.norm(field.basis.color)])
     left, values, right = np.linalg.svd(scaling @ M @ scaling.T)
     kept = values > SINGULAR * values[0]
     theta = -scaling.T @ right[kept].T @ (left[:, kept].T @ scaling @ c / values[kept])
@@ -92,9 +97,17 @@ def _zeros_of(M: np.ndarray, c: np.ndarray, field: Field) -> tuple[np.ndarray, n
 
 def least_squares(field: Field) -> tuple[np.ndarray, np.ndarray]:
     """A minimiser of J, and orthonormal rows that span the directions in which J is flat."""
+    own = field.basis
+    whiten = own.whiten
+    balanced = own.balanced(field.A)
+    # Emphasis can weigh a rare state far more than ξ does.
+    weights = np.maximum(np.abs(balanced).max(1), 1)
+    balanced /= weights[:, None]
+    strengths = np.linalg.svd(balanced, compute_uv=False)
+    kept = strengths > SINGULAR * max(strengths[0], 1)
+    if kept.all():
+        return (whiten.T * own.sizes) @ np.linalg.solve(balanced, -field.b / own.sizes / weights), own.null
     left, values, right = np.linalg.svd(field.A)
-    kept = values > SINGULAR * max(values[0], 1)
-    whiten = field.basis.whiten
     theta = -whiten.T @ right[kept].T @ (left[:, kept].T @ field.b / values[kept])
     return theta, np.vstack([field.basis.null, np.linalg.qr((right[~kept] @ whiten).T)[0].T])
 

@@ -21,14 +21,14 @@ from gtdjax.problems.instances import Instances
 from gtdjax.rules.iterates import Iterates, State
 from gtdjax.rules.learner import Learner
 from gtdjax.rules.primitives import once
-from gtdjax.theory import control, odes, penalties
+from gtdjax.theory import control, odes, penalties, progress
 from gtdjax.theory.dynamics import Dynamics, affine
 from gtdjax.theory.host import on_host
 from gtdjax.theory.solution import Solution
 from gtdjax.theory.subject import Problems, Seeds, Subject
 
 KINDS = ("discrete", "ode", "slow")
-WORK_PER_CALL = 10**9
+WORK_PER_CALL = 2 * 10**8
 
 
 def mean_path(
@@ -70,7 +70,8 @@ def mean_path(
     if kind == "discrete":
         paths = _iterate(iterates, dynamics, marks)
     else:
-        paths = np.array([_integrate(*each, marks, kind == "slow") for each in zip(iterates, dynamics, strict=True)])
+        settings = progress.track(zip(iterates, dynamics, strict=True), sweep.size, "settings")
+        paths = np.array([_integrate(*each, marks, kind == "slow") for each in settings])
     paths = np.where(np.isfinite(paths), paths, np.inf)
     theta, x = (sweep.stack(half, "step", "feature") for half in np.split(paths, 2, -1))
     measures = {name: getattr(solution.unbiased, name)(theta) for name in ("rmspbe", "rmsve", "objective", "distance")}
@@ -85,17 +86,16 @@ def _iterate(iterates: list[Iterates], dynamics: list[Dynamics], marks: np.ndarr
     """(cell, step, θ then x), with the cells as lanes."""
     lanes = jax.tree.map(lambda *leaves: np.stack(leaves, -1), *iterates)
     matrices = np.stack([each.matrix.T for each in dynamics], -1)
-    chunk = max(1, WORK_PER_CALL // matrices.size)
+    chunk = max(1, WORK_PER_CALL // (matrices.size + 200 * len(iterates)))
     with jax.enable_x64():
         lanes, matrices = jax.device_put((lanes, matrices), jax.local_devices(backend="cpu")[0])
     state = _first_states(lanes, np.zeros((len(dynamics[0].Q), len(iterates))))
-    done = 0
     path = []
-    for mark in marks:
-        while done < mark:
-            count = min(mark - done, chunk)
-            state = _advance(lanes, matrices, state, count)
-            done += count
+    for done, mark in progress.track(zip([0, *marks], marks, strict=False), len(marks), "records"):
+        for first in range(done, mark, chunk):
+            state = _advance(lanes, matrices, state, min(mark - first, chunk))
+            # Calls that queued up could not be stopped.
+            state.count.block_until_ready()
         path.append(np.concatenate([state.theta, state.x]))
     return np.transpose(path, (2, 0, 1))
 

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.linalg
 
 from gtdjax.rules.regularizers import Regularizer
+from gtdjax.theory.basis import pseudo_inverse
 from gtdjax.theory.gaps import NotCovered
 from gtdjax.theory.host import on_host
 
@@ -30,7 +31,7 @@ def balance(M: np.ndarray, c: np.ndarray, regularizer: Regularizer | None) -> np
     """A θ with Mθ + c = ∇p(θ)."""
     identity = np.eye(len(c))
     if (weight := ridge_weight(regularizer)) is not None:
-        return np.linalg.lstsq(weight * identity - M, c)[0]
+        return pseudo_inverse(weight * identity - M) @ c
     if regularizer is not None and regularizer.power_law is not None:
         # ∇p has infinite slope at 0, but its inverse is smooth, so solve for u = ∇p(θ).
         scale, power = map(float, regularizer.power_law)

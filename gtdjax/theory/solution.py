@@ -13,10 +13,12 @@ from gtdjax.core.checks import real_array, whole
 from gtdjax.core.sweeps import Sweep, select
 from gtdjax.problems.problem import Problem
 from gtdjax.rules.learner import Learner
-from gtdjax.theory import dynamics, fields, spelling
+from gtdjax.theory import dynamics, fields, progress, spelling
 from gtdjax.theory.basis import value_error_map
 from gtdjax.theory.dynamics import Dynamics
+from gtdjax.theory.edge_traces import simplified
 from gtdjax.theory.fields import Field
+from gtdjax.theory.gaps import NotCovered
 from gtdjax.theory.host import on_host
 from gtdjax.theory.limit_sets import LimitSet, limit_set
 from gtdjax.theory.subject import Aim, Problems, Seeds, Subject
@@ -71,7 +73,8 @@ class Solution:
     @property
     def estimated(self) -> bool:
         """Whether the mean field has no closed form: λ depends on the trace, or the trace is clipped."""
-        return not self._traces.has_closed_form
+        settings = (select(self._traces, cell) for cell in Sweep.of(self._traces).cells())
+        return not (self._traces.has_closed_form or all(simplified(each).has_closed_form for each in settings))
 
     @functools.cached_property
     def unbiased(self) -> "Solution":
@@ -96,7 +99,7 @@ class Solution:
     def _fields(self) -> dict[tuple[int, ...], Field]:
         return {
             tuple(cell.values()): fields.field(self._instances.at(cell), select(self._traces, cell), self._samples)
-            for cell in self._field_sweep.cells()
+            for cell in progress.cells(self._field_sweep)
         }
 
     def field_at(self, cell: Cell) -> Field:
@@ -112,7 +115,7 @@ class Solution:
             tuple(cell.values()): dynamics_of(
                 self._instances.at(cell), select(self._aim, cell), self.field_at(cell), self._samples
             )
-            for cell in self._rule_sweep.cells()
+            for cell in progress.cells(self._rule_sweep)
         }
 
     def dynamics_at(self, cell: Cell) -> Dynamics:
@@ -122,11 +125,18 @@ class Solution:
     def _sets(self) -> dict[tuple[int, ...], LimitSet]:
         return {
             tuple(cell.values()): limit_set(select(self._aim, cell), self.field_at(cell), self.dynamics_at(cell))
-            for cell in self._sweep.cells()
+            for cell in progress.cells(self._sweep)
         }
 
     def set_at(self, cell: Cell) -> LimitSet:
         return self._sets[tuple(cell[dim] for dim in self._sweep.dims)]
+
+    def require_one_rest(self, cell: Cell) -> None:
+        """Refuse a rule of a user's that is at rest along more than what dependent features freeze."""
+        dynamics = self.dynamics_at(cell)
+        if not dynamics.rests_at_td_solution and len(self.set_at(cell).null) > len(dynamics.basis.null):
+            name = self._subject.description.name
+            raise NotCovered(f"{name} has many points of rest, along which it may wander; use gtdjax.limits.study")
 
     def _by_problem(self, value: Callable[[Problem], np.ndarray], *dims: str) -> xr.DataArray:
         return self._instances.sweep().stack(map(value, self._instances.problems), *dims)
@@ -281,6 +291,8 @@ class Solution:
                 f"  theta: {np.array2string(self.theta.values, precision=6, suppress_small=True, threshold=16)}"
             )
             lines.append(f"  rmsve: {float(self.rmsve(self.theta)):.6g}   rmspbe: {float(self.rmspbe(self.theta)):.3g}")
+        if self._subject.description.iterates.theta.optimizer is not None:
+            lines.append("  this is the limit without the optimiser, which may rest elsewhere")
         extent = self.null.sizes["component"]
         lines.append(f"  limit set: {f'dimension {extent}' if extent else 'one point'}")
         accuracy = (

@@ -19,7 +19,7 @@ from gtdjax.rules.learner import Learner
 from gtdjax.rules.mirrors import Mirror
 from gtdjax.rules.regularizers import Regularizer
 from gtdjax.rules.traces import Traces
-from gtdjax.theory.forms import Form
+from gtdjax.theory.forms import Form, not_covered
 from gtdjax.theory.gaps import NotCovered
 
 Problems: TypeAlias = Problem | Callable[[int], Problem] | Instances
@@ -74,7 +74,11 @@ class Subject:
     @functools.cached_property
     def aim(self) -> Aim:
         """Raises ``NotCovered`` for a rule that has no affine mean field."""
-        form = Form.of(self.description, self.instances.first.n_features)
+        size = self.instances.first.n_features
+        optimizer = self.description.iterates.theta.optimizer
+        if optimizer is not None and optimizer.reads_iterate(size):
+            raise not_covered(self.description.name, "its optimiser moves the limit, as weight decay does")
+        form = Form.of(self.description, size)
         x_radius = self.description.iterates.x.radius if form.theta_follows_x else None
         return self.minimisers._with(form=form, x_radius=x_radius)
 
@@ -86,6 +90,10 @@ class Subject:
         mirror = theta.mirror if theta.mirror is not None and theta.mirror.level is not None else None
         regularizer = description.iterates.regularizer
         return Aim(description.name, description.traces, None, regularizer, theta.radius, mirror, None)
+
+    def at(self, cell: Mapping[str, int]) -> "Subject":
+        """One setting, on its problem."""
+        return Subject(Instances((self.instances.at(dict(cell)),)), select(self.description, cell), Sweep({}), {})
 
     def with_traces(self, traces: Traces) -> "Subject":
         return dataclasses.replace(self, description=self.description._with(traces=traces))

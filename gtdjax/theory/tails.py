@@ -7,11 +7,13 @@ import xarray as xr
 from gtdjax.core.sweeps import select
 from gtdjax.problems import markov
 from gtdjax.problems.problem import Problem
+from gtdjax.rules import clips
 from gtdjax.rules.gtd import TD
 from gtdjax.rules.lambdas import Lambda
 from gtdjax.rules.learner import Learner
 from gtdjax.rules.traces import Traces
-from gtdjax.theory.fields import edge_lambdas
+from gtdjax.theory import progress
+from gtdjax.theory.edge_traces import edge_lambdas
 from gtdjax.theory.gaps import NotCovered
 from gtdjax.theory.subject import Problems, Seeds, Subject
 
@@ -30,7 +32,7 @@ def trace_tail_index(problem: Problems, algorithm: Learner | Lambda, *, seeds: S
     subject = Subject.of(problem, given, seeds)
     traces = subject.description.traces._with(clip=None)
     sweep = subject.sweep_of(traces)
-    indices = [tail_index(subject.instances.at(cell), select(traces, cell)) for cell in sweep.cells()]
+    indices = [tail_index(subject.instances.at(cell), select(traces, cell)) for cell in progress.cells(sweep)]
     if None in indices:
         raise NotCovered("the tail index of a user's λ rule is unknown; measure it with the statistic 'trace_tail'")
     return sweep.stack(np.array(indices)).rename("trace_tail_index")
@@ -45,6 +47,25 @@ def traces_bounded(problem: Problem, traces: Traces) -> bool | None:
     """Whether every cycle shrinks the trace, or its rule bounds it. None if that is unknown."""
     factors = _factors(problem, traces)
     return None if factors is None else not any(_has_growing_cycle(problem, f * (1 + 1e-9)) for f in factors)
+
+
+def is_light(problem: Problem, traces: Traces, samples: int) -> bool:
+    """Whether a mean over ``samples`` steps of the behaviour has a standard error that can be believed.
+
+    The traces then have a fourth moment, or a bound so low that the sample meets all the values that matter.
+    """
+    modest = np.sqrt(samples * problem.xi @ np.sum(problem.features**2, 1)) / 10
+    reach = None if traces.clip is None else clips.as_clip(traces.clip).reach
+    if reach is not None and reach <= modest:
+        return True
+    edges = problem.edges
+    rho = edges.rho * problem.visited[edges.state]
+    factors = [] if traces.emphasis is None else [traces.emphasis.discount(edges.discount) * rho]
+    for rule in traces.rules:
+        if rule.trace_bound is None or rule.trace_bound > modest:
+            freest = rule if rule.edge_only else rule.unbounded or 1.0
+            factors.append(edge_lambdas(problem, Traces(freest))[0] * edges.discount * rho)
+    return all(markov.spectral_radius(edges.matrix(edges.probability * factor**4)) < 1 for factor in factors)
 
 
 def _factors(problem: Problem, traces: Traces) -> list[np.ndarray] | None:

@@ -11,7 +11,7 @@ import numpy as np
 from gtdjax.core.sweeps import Sweep, select
 from gtdjax.rules.learner import Learner
 from gtdjax.theory import conditions as c
-from gtdjax.theory import spelling, tails
+from gtdjax.theory import progress, spelling, tails
 from gtdjax.theory.conditions import Case, Condition, Finding, Settings
 from gtdjax.theory.gaps import NotCovered
 from gtdjax.theory.subject import Aim, Problems, Seeds, Subject
@@ -58,6 +58,11 @@ def _plain(*rules: str, biased: bool | None = False, composite: bool | None = No
     )
 
 
+def _with_any_x_ball(variant: Variant) -> bool:
+    """Theorem 4.5 extends 3.5, which is biased, and 3.6, which is composite. No theorem is about both at once."""
+    return variant.rule == GTDa and not variant.mirrored and not (variant.biased and variant.composite)
+
+
 def _mirrored(variant: Variant) -> bool:
     return variant.rule in (GTDa, GTDb) and variant.mirrored and not variant.biased
 
@@ -72,22 +77,24 @@ def theorems(variant: Variant) -> dict[str, Theorem]:
         "3.2": Theorem(first, SMALL, "Θ_opt", (*_GTD, c.constant, c.separated, c.x_ball_covers)),
         "3.3": Theorem(first, AVERAGED, "Θ_opt", (*_GTD, c.constant, c.separated, c.x_ball_covers)),
         "3.4": Theorem(_plain(GTDb, composite=False), WEAK, "Θ_opt", (*_TWO, c.x_ball_covers)),
-        "3.5": Theorem(_plain(GTDa, GTDb, biased=True), WEAK, near("Θ_opt"), (*_TWO, *_BIASED, c.x_ball_covers)),
+        "3.5": Theorem(
+            _plain(GTDa, GTDb, biased=True, composite=False), WEAK, near("Θ_opt"), (*_TWO, *_BIASED, c.x_ball_covers)
+        ),
         "3.6": Theorem(_plain(GTDa, GTDb, composite=True), WEAK, "Θ_opt", (*_TWO, c.x_ball_covers)),
         "4.1": Theorem(_mirrored, WEAK, "θ_opt", (*_TWO, *_MIRROR)),
         "4.2": Theorem(
-            lambda v: v.rule == TD and not v.biased and not v.regularised,
+            lambda v: v.rule == TD and not (v.biased or v.regularised or v.composite),
             WEAK,
             "θ_TD",
             (c.traces_ergodic, c.constrained, c.one_scale, c.negative_definite, c.level_large_enough),
         ),
         "4.3": Theorem(_plain(GTDa), WEAK, _SADDLE, (*_GTD, c.one_scale)),
-        "4.4": Theorem(_plain(GTDa, biased=True), WEAK, near(_SADDLE), (*_GTD, c.one_scale, *_BIASED)),
-        "4.5": Theorem(_plain(GTDa, biased=None), WEAK, near("Θ_opt"), (*_TWO, *bias, c.x_opt_inside)),
+        "4.4": Theorem(_plain(GTDa, biased=True, composite=False), WEAK, near(_SADDLE), (*_GTD, c.one_scale, *_BIASED)),
+        "4.5": Theorem(_with_any_x_ball, WEAK, near("Θ_opt"), (*_TWO, *bias, c.x_opt_inside)),
         "5.1": Theorem(_plain(GTDa, GTDb), SURE, "Θ_opt", (*_SURE, x_ball)),
         "5.2": Theorem(_mirrored, SURE, "θ_opt", (*_SURE, *_MIRROR)),
         "5.3": Theorem(_plain(GTDa), SURE, _SADDLE, (*_GTD, c.one_scale, c.square_summable, c.bounded_traces)),
-        "5.4": Theorem(_plain(GTDa, biased=None), SURE, near(_SADDLE), (*_GTD, c.harmonic, *_BIASED)),
+        "5.4": Theorem(_plain(GTDa, biased=None, composite=False), SURE, near(_SADDLE), (*_GTD, c.harmonic, *_BIASED)),
         "5.5": Theorem(
             _plain(GTDa),
             SURE,
@@ -190,9 +197,12 @@ def _decide(subject: Subject, settings: Settings, condition: Condition) -> Findi
     first = dict.fromkeys(subject.sweep.dims, 0)
     cells = list(sweep.cells())
     findings = []
-    for cell in cells:
+    for cell in progress.cells(sweep):
         one = select(settings, first | cell)
-        findings.append(condition.decide(Case(subject.instances.at(cell), one.iterates, one.aim)))
+        try:
+            findings.append(condition.decide(Case(subject.instances.at(cell), one.iterates, one.aim)))
+        except NotCovered as gap:
+            findings.append(Finding(None, str(gap)))
     findings = [Finding(None if holds is None else bool(holds), text) for holds, text in findings]
     worst = min(range(len(cells)), key=lambda index: [False, None, True].index(findings[index].holds))
     holds, text = findings[worst]

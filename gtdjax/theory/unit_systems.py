@@ -11,7 +11,7 @@ from gtdjax.problems.problem import Problem
 from gtdjax.rules.primitives import add_terms
 from gtdjax.rules.traces import Sample, Traces
 from gtdjax.rules.transition import Transition
-from gtdjax.theory import fields, penalties
+from gtdjax.theory import edge_traces, penalties
 from gtdjax.theory.basis import Basis, basis
 from gtdjax.theory.forms import ITERATES, Form, not_covered
 from gtdjax.theory.gaps import NotCovered
@@ -48,7 +48,9 @@ def unit_system(problem: Problem, aim: Aim, has_x: bool) -> JumpSystem:
     size = problem.n_features
     blocks = 1 + has_x
     axes = np.vstack([own.span, own.null])
-    responses = _responses(aim.traces, form, axes, edges.state, fields.transitions(problem, edges), edges.reward_std)
+    responses = _responses(
+        aim.traces, form, axes, edges.state, edge_traces.transitions(problem, edges), edges.reward_std
+    )
     inside = np.concatenate([block * size + np.arange(rank) for block in range(blocks)])
     outside = np.setdiff1d(np.arange(blocks * size), inside)
     keep = np.zeros(blocks * rank)
@@ -69,6 +71,10 @@ def unit_system(problem: Problem, aim: Aim, has_x: bool) -> JumpSystem:
     values = np.stack(coefficients, 1)
     numbering = np.cumsum(problem.visited) - 1
     chain = Chain(numbering[edges.state], numbering[edges.next_state], edges.probability, problem.xi[problem.visited])
+    if problem.is_independent:
+        # Every edge then leaves one and the same state, and leads back to it.
+        nowhere = np.zeros_like(edges.state)
+        chain = Chain(nowhere, nowhere, problem.xi[edges.state] * edges.probability, np.ones(1))
     slopes = np.ascontiguousarray(values[..., inside])
     return JumpSystem(chain, keep, np.stack(u, 1), slopes, values[..., -2], values[..., -1])
 
@@ -76,13 +82,13 @@ def unit_system(problem: Problem, aim: Aim, has_x: bool) -> JumpSystem:
 def _checked(problem: Problem, aim: Aim) -> tuple[Form, float]:
     """The form, and the weight of the ridge."""
     assert aim.form is not None
-    if not fields.is_memoryless(problem, aim.traces):
-        raise NotCovered("stationary_moments is exact for lam = 0 only; use gaussian_moments or gtdjax.limits.study")
+    if not edge_traces.is_memoryless(problem, aim.traces):
+        raise NotCovered("the exact moments hold for lam = 0 only; use gaussian_moments or gtdjax.limits.study")
     if (ridge := penalties.ridge_weight(aim.regularizer)) is None:
-        raise NotCovered("stationary_moments needs a linear update, so regularizer must be Ridge; use gaussian_moments")
+        raise NotCovered("the exact moments need a linear update, so regularizer must be Ridge; use gaussian_moments")
     if not (degree := aim.form.trace.degree_in(*VARYING)).affine:
         raise NotCovered(
-            f"stationary_moments needs directions that are affine in θ, x and the reward together, and those of "
+            f"the exact moments need directions that are affine in θ, x and the reward together, and those of "
             f"{aim.name} are not, because of {degree.cause}; use gtdjax.limits.study"
         )
     states = int(problem.visited.sum())
@@ -91,7 +97,7 @@ def _checked(problem: Problem, aim: Aim) -> tuple[Form, float]:
     edge_numbers = problem.visited[problem.edges.state].sum() * size ** (1 + expanded)
     if states > MAX_STATES or states * size**2 > MAX_UNKNOWNS or edge_numbers > MAX_EDGE_NUMBERS:
         raise NotCovered(
-            f"stationary_moments handles up to {MAX_STATES:,} states, {MAX_UNKNOWNS:,} for states × (2d)² and "
+            f"the exact moments take up to {MAX_STATES:,} states, {MAX_UNKNOWNS:,} for states × (2d)² and "
             f"{MAX_EDGE_NUMBERS:,} for transitions × {'(2d)²' if expanded else '2d'}; "
             "use gaussian_moments or gtdjax.limits.study"
         )

@@ -1,0 +1,172 @@
+"""The simulations of a limit study, and where they are stored."""
+
+import dataclasses
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from gtdjax.analysis import intervals, long_run
+from gtdjax.analysis.long_run import Transient
+from gtdjax.core.checks import plain_number
+from gtdjax.core.memory import require_memory
+from gtdjax.core.sweeps import Sweep, select
+from gtdjax.engine.randomness import MAX_STEPS
+from gtdjax.problems.instances import read_seeds
+from gtdjax.problems.problem import Problem
+from gtdjax.rules.functions import has_user_code
+from gtdjax.rules.learner import Learner
+from gtdjax.simulation import experiment
+from gtdjax.simulation.experiment import Algorithms
+from gtdjax.simulation.request import Request, Seeds, read_levels
+from gtdjax.storage.fingerprints import fingerprint
+from gtdjax.storage.folder import Folder
+from gtdjax.theory.solution import Solution
+from gtdjax.theory.subject import Subject
+
+FIRST_STATISTICS = ("theta_mean", "theta_cov", "max_distance", "mean_squared_distance")
+"""Those of a stored study whose manifest names none."""
+
+STATISTICS = (*FIRST_STATISTICS, "max_average_distance", "max_joint_distance", "theta_projected", "x_projected")
+MOST_CHOSEN_STEPS = 10**8
+
+
+@dataclasses.dataclass(frozen=True)
+class Entrant:
+    """One algorithm of a study, as it was ``given`` and as it is ``bound`` to the problem."""
+
+    given: Learner
+    bound: Learner
+    subject: Subject
+    solution: Solution
+    transients: list[Transient]
+
+    @classmethod
+    def of(cls, problem: Problem, algorithm: Learner, seeds: int) -> "Entrant":
+        subject = Subject.of(problem, algorithm)
+        alpha, beta = subject.constant_stepsizes("a limit study")
+        if np.min(alpha) <= 0 or (beta is not None and np.min(beta) <= 0):
+            raise ValueError("a limit study needs positive stepsizes, since a run lasts (burn_in + horizon)/α steps")
+        if clash := {"epsilon", "stepsize", "quantity", "quantile"} & set(subject.sweep.dims):
+            raise ValueError(f"the axis name {clash.pop()!r} clashes with a dimension of the study; choose another")
+        covariances = 80 * subject.sweep.size * seeds * problem.n_features**2
+        require_memory(covariances, "a covariance for every run", "use fewer seeds or settings")
+        # A bias is measured from the rule's limit, and its mean dynamics tell when runs have mixed.
+        solution = Solution(subject)
+        return cls(algorithm, algorithm.bind(problem), subject, solution, long_run.transients(subject, solution))
+
+    @property
+    def alpha(self) -> ArrayLike:
+        return self.subject.constant_stepsizes("a limit study")[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """One simulation for each algorithm and α, so that large stepsizes do not wait for small ones."""
+
+    problem: Problem
+    entrants: dict[str | None, Entrant]
+    burn_in: float
+    horizon: float
+    seeds: np.ndarray
+    epsilon: np.ndarray | None
+    dtype: DTypeLike
+    statistics: tuple[str, ...] = STATISTICS
+
+    @classmethod
+    def of(
+        cls,
+        problem: Problem,
+        algorithm: Algorithms,
+        seeds: Seeds,
+        burn_in: float | None = None,
+        horizon: float | None = None,
+        epsilon: ArrayLike | None = None,
+        dtype: DTypeLike = "float64",
+    ) -> "Plan":
+        burn_in = None if burn_in is None else plain_number("burn_in", burn_in)
+        horizon = None if horizon is None else plain_number("horizon", horizon, 0, np.inf, "()")
+        levels = None if epsilon is None else read_levels("epsilon", epsilon)
+        if callable(problem):
+            raise ValueError("a limit study needs one problem, since a bias is a mean over seeds; call the function")
+        listed = read_seeds(seeds)
+        intervals.require_seeds(len(listed))
+        named = experiment.named(algorithm)
+        experiment.joined({name: Sweep.of_settings(each) for name, each in named.items()})
+        entrants = {name: Entrant.of(problem, each, len(listed)) for name, each in named.items()}
+        times = _times(list(entrants.values()), burn_in, horizon)
+        return cls(problem, entrants, *times, listed, levels, dtype)
+
+    def simulations(self, entrant: Entrant) -> list[tuple[Learner, Request]]:
+        found = []
+        for cell in Sweep.of(entrant.alpha).cells():
+            alpha = np.asarray(select(entrant.alpha, cell)).item()
+            first, length = (math.ceil(round(time / alpha, 6)) for time in (self.burn_in, self.horizon))
+            request = Request.read(
+                steps=first + length,
+                seeds=self.seeds,
+                record=(),
+                window=(first, first + length + 1),
+                statistics=self.statistics,
+                dtype=self.dtype,
+            )
+            found.append((select(entrant.given, cell), request))
+        return found
+
+    @property
+    def all_simulations(self) -> list[tuple[Learner, Request]]:
+        return [each for entrant in self.entrants.values() for each in self.simulations(entrant)]
+
+    @property
+    def updates(self) -> int:
+        return sum(Sweep.of(each).size * len(self.seeds) * request.steps for each, request in self.all_simulations)
+
+    @property
+    def description(self) -> str:
+        named = self.entrants.items()
+        return "; ".join(repr(each.bound) if name is None else f"{name}: {each.bound!r}" for name, each in named)
+
+    def stored_in(self, out: str | os.PathLike) -> tuple["Plan", list[Path]]:
+        """The plan with the statistics that the folder holds, and a folder for each simulation."""
+        folder = Folder(out)
+        if folder.manifest() is None and folder.plans():
+            raise folder.refuse("it is a simulation")
+        settings = {"burn_in": self.burn_in, "horizon": self.horizon, "parts": len(self.all_simulations)}
+        algorithms = (
+            self.entrants[None].bound
+            if None in self.entrants
+            else [(name, each.bound) for name, each in self.entrants.items()]
+        )
+        identity = fingerprint([(self.problem,), algorithms, settings])
+        description = {"problem": repr(self.problem), "algorithm": self.description, **settings}
+        details = {"identity": identity, "identity_omits_code": True, "statistics": self.statistics}
+        folder.add_manifest("limits", description | details)
+        manifest = folder.manifest() or {}
+        # Each part checks the users' code. An identity that includes it cannot be worked out again.
+        left_to_parts = has_user_code(algorithms) and "identity_omits_code" not in manifest
+        if not (description.items() <= manifest.items() if left_to_parts else manifest.get("identity") == identity):
+            raise folder.refuse("its problem, algorithm, burn_in or horizon differs")
+        plan = dataclasses.replace(self, statistics=tuple(manifest.get("statistics", FIRST_STATISTICS)))
+        return plan, [part.path for part in folder.parts(manifest)]
+
+
+def _times(entrants: list[Entrant], burn_in: float | None, horizon: float | None) -> tuple[float, float]:
+    """Those given, and for the others ones that suit the slowest stable setting."""
+    cells = [cell for entrant in entrants for cell in entrant.transients]
+    is_chosen = burn_in is None or horizon is None
+    horizon = horizon or long_run.ample_horizon(cells)
+    if horizon is not None and burn_in is None:
+        burn_in = long_run.ample_burn_in(cells, horizon)
+    if horizon is None or burn_in is None:
+        raise ValueError("the mean dynamics of no setting decay, so they suggest no burn_in or horizon; give both")
+    longest = (burn_in + horizon) / min(float(np.min(entrant.alpha)) for entrant in entrants)
+    if is_chosen and longest > MOST_CHOSEN_STEPS:
+        raise ValueError(
+            f"the slowest mode calls for burn_in={burn_in:g} and horizon={horizon:g}, which is {longest:.2g} steps "
+            "at the smallest α; pass those if you mean to wait, or use larger stepsizes or a regulariser"
+        )
+    if longest > MAX_STEPS:
+        raise ValueError(f"(burn_in + horizon)/α is {longest:.3g} steps, and the limit is {MAX_STEPS:.3g}")
+    return burn_in, horizon

@@ -1,0 +1,127 @@
+"""The figures of a limit study."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib import ticker
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.lines import Line2D
+
+from gtdjax.analysis import estimates, style, trends
+from gtdjax.core import datasets
+from gtdjax.core.checks import one_of
+
+UPPER_BOUND = Line2D([], [], color="0.3", marker="v", fillstyle="none", linestyle="none", markersize=5)
+
+
+def scaling(
+    study: xr.Dataset,
+    quantity: str = "bias_norm",
+    *,
+    prediction: xr.Dataset | Mapping[str, xr.Dataset] | None = None,
+    x: str = "alpha",
+    ax: Axes | None = None,
+) -> Axes:
+    """A quantity of ``limits.study``, such as ``bias_norm`` or ``variance``, against a stepsize.
+
+    The legend gives each line's fitted slope. A bias below the noise is drawn as its upper bound, and a value with
+    no finite interval is hollow. ``prediction`` comes from ``theory.stationary_moments`` or
+    ``theory.gaussian_moments``; for several algorithms it is a dict of those.
+    """
+    values = style.variable(study, quantity)
+    along = one_of("axis", x, map(str, values.dims))
+    ax = style.axes_or_new(ax)
+    entries: list[tuple[Artist, str]] = []
+    if prediction is not None and not isinstance(prediction, xr.Dataset):
+        prediction = datasets.joined(prediction, {})
+    has_bounds = False
+    for cell, label, look in style.lines(values, along):
+        own = study.isel(cell)
+        value, low, high = (style.shown(own[quantity + end]) for end in ("", "_low", "_high"))
+        is_bound = (low == 0) & (high > 0) & (quantity == "bias_norm")
+        is_open = np.isnan(high)
+        places = own[along].values
+        marks: dict[str, Any] = look | {"linestyle": "none", "markersize": 4}
+        points = np.where(is_bound | is_open, np.nan, value)
+        bars = [points - np.maximum(low, points / 10), high - points]
+        drawn = ax.errorbar(places, points, bars, capsize=2, **marks)
+        entries.append((drawn[0], (label or "simulation") + _slope(own, quantity, along)))
+        if prediction is not None and _has_cell(prediction, own):
+            curve = _predicted(style.matching(prediction, own[quantity]), own, quantity).sortby(along)
+            colour = look["color"] if label else "black"
+            ax.plot(curve[along], style.shown(curve), color=colour, linestyle="--", linewidth=1)
+        if is_open.any():
+            ax.plot(places[is_open], value[is_open], fillstyle="none", **marks)
+        if is_bound.any():
+            ax.plot(places[is_bound], high[is_bound], "v", color=look["color"], fillstyle="none", markersize=6)
+            has_bounds = True
+    is_positive = (style.shown(values) > 0).any() or has_bounds
+    ax.set(xscale="log", yscale="log" if is_positive else "linear")
+    _readable_ticks(ax.xaxis)
+    if is_positive:
+        _readable_ticks(ax.yaxis)
+    if has_bounds:
+        entries.append((UPPER_BOUND, "upper bound"))
+    if prediction is not None:
+        entries.append((style.PREDICTION, "prediction"))
+    return style.finish(ax, style.title(x), style.title(quantity), entries)
+
+
+def _has_cell(prediction: xr.Dataset, own: xr.Dataset) -> bool:
+    return "algorithm" not in prediction.dims or own.algorithm.item() in prediction.algorithm
+
+
+def _slope(line: xr.Dataset, quantity: str, along: str) -> str:
+    """Of these cells alone."""
+    rates = [name for name in trends.STEPSIZES if along in getattr(line.get(f"stepsize_{name}"), "dims", ())]
+    if quantity not in trends.QUANTITIES or "run_error" not in line or not rates:
+        return ""
+    fit = trends.scaling(line, along, line.attrs.get("confidence", 0.95))
+    fit = fit.sel(stepsize=along if along in rates else rates[0])
+    value, high = (fit[f"{quantity}_slope{end}"].item() for end in ("", "_high"))
+    return f", slope {value:.2f} ± {high - value:.2f}" if np.isfinite(high) else ""
+
+
+def _readable_ticks(axis: Axis) -> None:
+    """On a short logarithmic axis: plain numbers at 1, 2 and 5, or at every digit, and none that overlap."""
+    low, high = sorted(axis.get_view_interval())
+    if (decades := np.log10(high / low)) > 2.2:
+        return
+    locator = ticker.LogLocator(subs=(1, 2, 5)) if decades > 0.7 else ticker.MaxNLocator(4)
+    axis.set_major_locator(locator)
+    axis.set_major_formatter(ticker.FormatStrFormatter("%g"))
+    axis.set_minor_formatter(ticker.NullFormatter())
+
+
+def _predicted(prediction: xr.Dataset, study: xr.Dataset, quantity: str) -> xr.DataArray:
+    with np.errstate(invalid="ignore"):
+        squared_bias = (prediction.bias**2).sum("feature", skipna=False)
+        variance = estimates.trace(prediction.theta_cov)
+        choices = {"bias_norm": squared_bias**0.5, "variance": variance, "mse": squared_bias + variance}
+        if "averaged_cov" in prediction:
+            averaged = estimates.trace(prediction.averaged_cov) * study.stepsize_alpha / study.attrs["horizon"]
+            choices |= {"averaged_variance": averaged, "averaged_mse": squared_bias + averaged}
+    return choices[one_of("predicted quantity", quantity, choices)]
+
+
+def escape(study: xr.Dataset, quantity: str = "escape_probability", *, ax: Axes | None = None) -> Axes:
+    """An escape probability against ε, with its exact interval, on a scale that ends where one run escapes.
+
+    ``quantity`` is ``escape_probability`` (3.33), ``averaged_escape_probability`` or ``joint_escape_probability``.
+    """
+    values = style.variable(study, one_of("escape probability", quantity, estimates.ESCAPES))
+    floor = 0.7 / study.attrs["seeds"]
+    ax = style.axes_or_new(ax)
+    entries = []
+    for cell, label, look in style.lines(values, "epsilon"):
+        value, low, high = (study[quantity + end].isel(cell).sortby("epsilon") for end in ("", "_low", "_high"))
+        found = (end.where(value > 0) for end in (value, low.clip(min=floor), high))
+        entries.append((style.draw(ax, value.epsilon, found, look, False), label))
+    ax.set(xscale="log", yscale="log", ylim=(floor, 1.2))
+    _readable_ticks(ax.xaxis)
+    _readable_ticks(ax.yaxis)
+    return style.finish(ax, "ε", style.title(quantity), entries, beside=True)
