@@ -96,11 +96,11 @@ def synthetic_coverage(size, bias, seeds, studies):
 def real_coverage(studies=400, seeds=32):
     """GTDb on two states, up to the edge of stability at α = 0.115."""
     problem = gj.problems.two_state()
-    algorithm = gj.GTDb(gj.axis("alpha", [0.01, 0.02, 0.035, 0.1]), eta=4)
+    algorithm = gj.GTDb(gj.axis("alpha", [0.01, 0.035, 0.055, 0.1]), eta=4)
     exact = gj.theory.stationary_moments(problem, algorithm).squeeze()
     values = {"bias_norm": abs(exact.bias), "variance": exact.theta_cov, "mse": exact.theta_cov + exact.bias**2}
     found = [
-        gj.limits.study(problem, algorithm, burn_in=200, horizon=200, epsilon=1, seeds=range(first, first + seeds))
+        gj.limits.study(problem, algorithm, burn_in=400, horizon=200, epsilon=1, seeds=range(first, first + seeds))
         for first in range(0, studies * seeds, seeds)
     ]
     study = xr.concat(

@@ -103,7 +103,8 @@ def test_the_figures_of_a_limit_study_show_its_numbers():
     (dashed,) = (line for line in ax.lines if line.get_linestyle() == "--")
     assert dashed.get_ydata()[0] == pytest.approx(0.0487843, abs=1e-7)
     escapes = study.escape_probability.sel(eta=2, alpha=0.02)
-    np.testing.assert_array_equal(plots.escape(study.sel(eta=2)).lines[1].get_ydata(), escapes.where(escapes > 0))
+    curves = [line for line in plots.escape(study.sel(eta=2)).lines if line.get_linestyle() != ":"]
+    np.testing.assert_array_equal(curves[1].get_ydata(), escapes.where(escapes > 0))
     with pytest.raises(ValueError, match="needs two axes"):
         plots.heat_map(study.mse.sel(eta=2))
 

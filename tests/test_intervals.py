@@ -5,11 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.sparse
 import xarray as xr
 from examples import random_mdp, replay
 
 import gtdjax as gj
 from gtdjax.analysis import intervals, norms
+from gtdjax.problems import markov
 from gtdjax.studies.cli import main
 
 TWO_STATES = gj.problems.two_state()
@@ -76,6 +78,8 @@ def test_the_figures_show_the_slope_and_end_where_one_run_escapes(unbiased):
     assert "0.01" in [label.get_text() for label in ax.get_xticklabels()]
     ax = gj.plots.escape(unbiased, "averaged_escape_probability")
     assert ax.get_yscale() == "log" and 1 / 64 < ax.get_ylim()[0] < 1 / 32
+    ends = [line.get_ydata()[-1] for line in ax.lines if line.get_linestyle() == ":"]
+    assert ends == [ax.get_ylim()[0]] * 3
 
 
 def test_the_theory_chooses_times_and_radii_that_suit(unbiased):
@@ -89,11 +93,59 @@ def test_an_infinite_moment_gets_no_finite_interval_and_the_quantiles_remain():
     algorithm = gj.GTDb(gj.axis("alpha", [0.01, 0.1, 0.12]), eta=4)
     study = gj.limits.study(TWO_STATES, algorithm, burn_in=250, horizon=300, seeds=64, epsilon=1)
     assert study.finite_variance.values.tolist() == [True, True, False]
-    assert np.isfinite(study.variance).values.tolist() == np.isfinite(study.bias_norm_high).values.tolist() == [1, 1, 0]
-    for name in ("variance", "mse", "covariance", "averaged_variance", "averaged_mse"):
+    assert np.isfinite(study.variance).values.tolist() == np.isfinite(study.bias_norm).values.tolist() == [1, 1, 0]
+    for name in ("bias_norm", "variance", "mse", "covariance", "averaged_variance", "averaged_mse"):
         assert np.isfinite(study[f"{name}_high"]).values.ravel().tolist() == [True, False, False]
         assert (study[f"{name}_low"] >= 0).all()
     assert np.isfinite(study.error_quantile_high).all()
+    ax = gj.plots.scaling(study, "variance", prediction=gj.theory.gaussian_moments(TWO_STATES, algorithm))
+    (cross,) = (line for line in ax.lines if line.get_marker() == "x")
+    (dashed,) = (line for line in ax.lines if line.get_linestyle() == "--")
+    assert list(cross.get_xdata()) == [0.12] and np.isnan(dashed.get_ydata()).tolist() == [False, False, True]
+    with pytest.raises(ValueError, match="draw one of bias_norm"):
+        gj.plots.scaling(study, "bias")
+    with pytest.raises(ValueError, match="single cell"):
+        gj.plots.scaling(study.isel(alpha=0))
+
+
+@pytest.mark.parametrize("size", [2, 51, 1500])
+def test_the_relaxation_time_of_a_ring_is_that_of_its_slowest_wave(size):
+    ring = np.roll(np.eye(size), 1, 1)
+    lazy = scipy.sparse.csr_array(0.5 * np.eye(size) + 0.25 * (ring + ring.T))
+    assert markov.relaxation_time(lazy, np.full(size, 1 / size)) == pytest.approx(np.sin(np.pi / size) ** -2, rel=0.02)
+
+
+@pytest.mark.parametrize("switches", [(1e-3, 1e-3), (3e-4, 1e-2)])
+def test_the_burn_in_waits_for_a_slow_chain(switches):
+    """The variance is within 4 standard errors of the exact one."""
+    chain = [[1 - switches[0], switches[0]], [switches[1], 1 - switches[1]]]
+    problem = gj.Problem.from_chains(
+        target=chain, behavior=chain, rewards=[1, -1], reward_std=0.5, discount=0.5, features=np.eye(2)
+    )
+    study = gj.limits.study(problem, gj.TD(0.04), seeds=48, confidence=0.99994)
+    exact = np.trace(gj.theory.stationary_moments(problem, gj.TD(0.04)).theta_cov)
+    assert study.variance_low < exact < study.variance_high < 1.5 * exact
+    with pytest.warns(UserWarning, match="would do"):
+        assert gj.limits.study(problem, gj.TD(0.04), seeds=48, burn_in=60).variance.isnull()
+
+
+def test_the_burn_in_waits_for_a_start_that_a_constraint_holds_back():
+    """A far start and a near one give the same variance, within 4 standard errors."""
+
+    def study(theta0, **options):
+        chain = np.full((3, 3), 1 / 3)
+        features = [[1, 0], [0.5, 1], [-0.5, 1]]
+        problem = gj.Problem.from_chains(
+            target=chain, behavior=chain, rewards=[1, -2, 0.5], discount=0.7, features=features, theta0=theta0
+        )
+        return gj.limits.study(problem, gj.GTDa(0.04, eta=2, x_radius=1), seeds=48, confidence=0.99994, **options)
+
+    near, far = study([0, 0]), study([30, 30])
+    assert near.variance_low < far.variance < near.variance_high
+    with pytest.warns(UserWarning, match=f"burn_in={far.attrs['burn_in']:g} would do"):
+        assert study([30, 30], burn_in=1.5 * near.attrs["burn_in"]).variance.isnull()
+    with pytest.warns(UserWarning, match="a constraint holds its runs back"):
+        assert study([1000, 1000]).variance.isnull()
 
 
 def test_heavy_tailed_traces_have_moments_only_under_a_constraint():

@@ -23,7 +23,7 @@ def trace(matrices: xr.DataArray) -> xr.DataArray:
 def moments(
     runs: xr.Dataset, within: xr.DataArray, finite_order: xr.DataArray, confidence: float
 ) -> dict[str, xr.DataArray]:
-    """``within`` is each run's covariance. ``finite_order`` is 0, 2 or 4: up to which order moments are finite."""
+    """``within`` is each run's covariance. ``finite_order`` is the order up to which moments are finite."""
     errors = runs.run_error
     count = runs.sizes["seed"]
     with np.errstate(all="ignore"):
@@ -42,8 +42,10 @@ def moments(
     for name, each in products.items():
         is_bounded = xr.ufuncs.isfinite(found[name.replace("covariance", "variance")].high)
         found[name] = _of_covariance(each, confidence, is_bounded)
-    found["bias"] = intervals.of_mean(errors, confidence)
-    found["bias_norm"] = norms.of_norm(errors, confidence)
+    # That of a mean rests on the third: without it, the mean of a few seeds is far from Gaussian.
+    has_third = finite_order >= 3
+    found["bias"] = intervals.of_mean(errors, confidence).only_where(has_third, -np.inf)
+    found["bias_norm"] = norms.of_norm(errors, confidence).only_where(has_third, 0)
     named = {key: end for name, interval in found.items() for key, end in interval.named(name).items()}
     return {name: values.where(finite_order >= 2, np.inf) for name, values in named.items()}
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from gtdjax.analysis import intervals, long_run
-from gtdjax.analysis.long_run import Transient
+from gtdjax.analysis import intervals, mixing
+from gtdjax.analysis.mixing import Transient
 from gtdjax.core.checks import plain_number
 from gtdjax.core.memory import require_memory
 from gtdjax.core.sweeps import Sweep, select
@@ -55,7 +55,7 @@ class Entrant:
         require_memory(covariances, "a covariance for every run", "use fewer seeds or settings")
         # A bias is measured from the rule's limit, and its mean dynamics tell when runs have mixed.
         solution = Solution(subject)
-        return cls(algorithm, algorithm.bind(problem), subject, solution, long_run.transients(subject, solution))
+        return cls(algorithm, algorithm.bind(problem), subject, solution, mixing.transients(subject, solution))
 
     @property
     def alpha(self) -> ArrayLike:
@@ -156,9 +156,9 @@ def _times(entrants: list[Entrant], burn_in: float | None, horizon: float | None
     """Those given, and for the others ones that suit the slowest stable setting."""
     cells = [cell for entrant in entrants for cell in entrant.transients]
     is_chosen = burn_in is None or horizon is None
-    horizon = horizon or long_run.ample_horizon(cells)
+    horizon = horizon or mixing.ample_horizon(cells)
     if horizon is not None and burn_in is None:
-        burn_in = long_run.ample_burn_in(cells, horizon)
+        burn_in = mixing.ample_burn_in(cells, horizon)
     if horizon is None or burn_in is None:
         raise ValueError("the mean dynamics of no setting decay, so they suggest no burn_in or horizon; give both")
     longest = (burn_in + horizon) / min(float(np.min(entrant.alpha)) for entrant in entrants)

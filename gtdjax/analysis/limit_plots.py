@@ -16,6 +16,7 @@ from gtdjax.core import datasets
 from gtdjax.core.checks import one_of
 
 UPPER_BOUND = Line2D([], [], color="0.3", marker="v", fillstyle="none", linestyle="none", markersize=5)
+INFINITE = Line2D([], [], color="0.3", marker="x", linestyle="none", markersize=5)
 
 
 def scaling(
@@ -29,10 +30,14 @@ def scaling(
     """A quantity of ``limits.study``, such as ``bias_norm`` or ``variance``, against a stepsize.
 
     The legend gives each line's fitted slope. A bias below the noise is drawn as its upper bound, and a value with
-    no finite interval is hollow. ``prediction`` comes from ``theory.stationary_moments`` or
-    ``theory.gaussian_moments``; for several algorithms it is a dict of those.
+    no finite interval is hollow. An infinite one is a cross at the top. ``prediction`` comes from
+    ``theory.stationary_moments`` or ``theory.gaussian_moments``; for several algorithms it is a dict of those.
     """
     values = style.variable(study, quantity)
+    if "feature" in values.dims:
+        raise ValueError(f"{quantity} has a value for each feature; draw one of {', '.join(trends.QUANTITIES)}")
+    if not values.dims:
+        raise ValueError(f"this study is a single cell, so there is no {x} to draw {quantity} against")
     along = one_of("axis", x, map(str, values.dims))
     ax = style.axes_or_new(ax)
     entries: list[tuple[Artist, str]] = []
@@ -44,6 +49,7 @@ def scaling(
         value, low, high = (style.shown(own[quantity + end]) for end in ("", "_low", "_high"))
         is_bound = (low == 0) & (high > 0) & (quantity == "bias_norm")
         is_open = np.isnan(high)
+        is_infinite = np.isinf(own[quantity].values)
         places = own[along].values
         marks: dict[str, Any] = look | {"linestyle": "none", "markersize": 4}
         points = np.where(is_bound | is_open, np.nan, value)
@@ -51,11 +57,16 @@ def scaling(
         drawn = ax.errorbar(places, points, bars, capsize=2, **marks)
         entries.append((drawn[0], (label or "simulation") + _slope(own, quantity, along)))
         if prediction is not None and _has_cell(prediction, own):
-            curve = _predicted(style.matching(prediction, own[quantity]), own, quantity).sortby(along)
+            curve = _predicted(style.matching(prediction, own[quantity]), own, quantity)
+            # A first-order prediction stays finite where the moment is not.
+            curve = curve.where(~curve[along].isin(places[is_infinite])).sortby(along)
             colour = look["color"] if label else "black"
             ax.plot(curve[along], style.shown(curve), color=colour, linestyle="--", linewidth=1)
         if is_open.any():
             ax.plot(places[is_open], value[is_open], fillstyle="none", **marks)
+        if is_infinite.any():
+            top = np.full(is_infinite.sum(), 0.97)
+            ax.plot(places[is_infinite], top, "x", color=look["color"], transform=ax.get_xaxis_transform())
         if is_bound.any():
             ax.plot(places[is_bound], high[is_bound], "v", color=look["color"], fillstyle="none", markersize=6)
             has_bounds = True
@@ -66,6 +77,8 @@ def scaling(
         _readable_ticks(ax.yaxis)
     if has_bounds:
         entries.append((UPPER_BOUND, "upper bound"))
+    if np.isinf(values).any():
+        entries.append((INFINITE, "infinite"))
     if prediction is not None:
         entries.append((style.PREDICTION, "prediction"))
     return style.finish(ax, style.title(x), style.title(quantity), entries)
@@ -111,6 +124,8 @@ def _predicted(prediction: xr.Dataset, study: xr.Dataset, quantity: str) -> xr.D
 def escape(study: xr.Dataset, quantity: str = "escape_probability", *, ax: Axes | None = None) -> Axes:
     """An escape probability against ε, with its exact interval, on a scale that ends where one run escapes.
 
+    A curve ends in a triangle on the lower edge, at the first ε from which no run escapes.
+
     ``quantity`` is ``escape_probability`` (3.33), ``averaged_escape_probability`` or ``joint_escape_probability``.
     """
     values = style.variable(study, one_of("escape probability", quantity, estimates.ESCAPES))
@@ -121,6 +136,9 @@ def escape(study: xr.Dataset, quantity: str = "escape_probability", *, ax: Axes 
         value, low, high = (study[quantity + end].isel(cell).sortby("epsilon") for end in ("", "_low", "_high"))
         found = (end.where(value > 0) for end in (value, low.clip(min=floor), high))
         entries.append((style.draw(ax, value.epsilon, found, look, False), label))
+        if 0 < (count := int((value > 0).sum())) < value.size:
+            last = (value.epsilon[count - 1 : count + 1], [value[count - 1], floor])
+            ax.plot(*last, ":v", color=look["color"], fillstyle="none", markevery=[1], clip_on=False)
     ax.set(xscale="log", yscale="log", ylim=(floor, 1.2))
     _readable_ticks(ax.xaxis)
     _readable_ticks(ax.yaxis)

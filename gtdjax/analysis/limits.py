@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike, DTypeLike
 
-from gtdjax.analysis import estimates, intervals, long_run
+from gtdjax.analysis import estimates, intervals, long_run, mixing
 from gtdjax.analysis.limit_plans import Entrant, Plan
 from gtdjax.analysis.trends import extrapolate, scaling
 from gtdjax.core import datasets
@@ -112,7 +112,7 @@ def _analysed(plan: Plan, parts: list[xr.Dataset], confidence: float) -> xr.Data
     }
     if "objective" in result.attrs:
         result.attrs["objective"] = "\n".join(each[0].attrs["objective"] for each in own_parts.values())
-    if unmixed := [_advice(plan, name) for name, each in found.items() if not each.mixed.any()]:
+    if unmixed := [_advice(plan, name, each) for name, each in found.items() if not each.mixed.any()]:
         result.attrs["mixing"] = "\n".join(unmixed)
     result = result.assign(scaling(result, confidence=confidence))
     try:
@@ -121,14 +121,18 @@ def _analysed(plan: Plan, parts: list[xr.Dataset], confidence: float) -> xr.Data
         return result.assign_attrs(extrapolation=f"refused: {refusal}")
 
 
-def _advice(plan: Plan, name: str | None) -> str:
+def _advice(plan: Plan, name: str | None, found: xr.Dataset) -> str:
     entrant = plan.entrants[name]
-    needed = long_run.ample_burn_in(entrant.transients, plan.horizon)
+    needed = mixing.ample_burn_in(entrant.transients, plan.horizon)
     lead = f"no setting of {name or entrant.subject.description.name} has mixed, so it has no moments: "
     if needed is None:
         return lead + "its mean dynamics do not decay, so no burn_in would do"
+    if found.diverged.all():
+        return lead + "runs of each have diverged"
+    if needed <= plan.burn_in and any(cell.delay for cell in entrant.transients):
+        return lead + f"a constraint holds its runs back; start nearer the limit, or try burn_in={10 * needed:g}"
     if needed <= plan.burn_in:
-        return lead + "its runs have diverged, or have no noise beside which a transient is negligible"
+        return lead + "its runs have no noise beside which a transient is negligible"
     return lead + f"burn_in={needed:g} would do, which is {needed / np.min(entrant.alpha):.2g} steps at the smallest α"
 
 
@@ -161,7 +165,13 @@ def _of_entrant(
     transient = sweep.stack(cell.left(plan.burn_in, plan.horizon) for cell in entrant.transients)
     # A transient is negligible beside the bias, or beside its uncertainty.
     negligible = np.maximum(moments["bias_norm"] / 100, (moments["averaged_variance"] / len(plan.seeds)) ** 0.5 / 4)
-    mixed = (rate * plan.burn_in >= long_run.MIXING_TIMES) & (transient <= negligible + 1e-10)
+    has_settled = sweep.stack(cell.has_settled(plan.burn_in) for cell in entrant.transients)
+    # No theory bounds how long a constraint holds noisy runs back, so they must also be seen to be at rest.
+    is_delayed = sweep.stack(cell.delay > 0 for cell in entrant.transients)
+    if is_delayed.any():
+        is_at_rest = mixing.seen_at_rest(gathered, entrant.solution, moments["variance"] ** 0.5, negligible + 1e-10)
+        has_settled = has_settled & (is_at_rest | ~is_delayed)
+    mixed = has_settled & (transient <= negligible + 1e-10) & ~lost.any("seed")
     moments = {name: values.where(mixed | lost.any("seed") | (finite_order < 2)) for name, values in moments.items()}
     stepsizes = zip(("stepsize_alpha", "stepsize_beta"), subject.constant_stepsizes("a limit study"), strict=True)
     variables = {

@@ -149,7 +149,10 @@ def extrapolate(study: xr.Dataset, over: Axes = None, confidence: float = 0.95) 
 
 def _extrapolate(study: xr.Dataset, over: Axes, confidence: float) -> xr.Dataset:
     _stepsizes(study, over)
-    weights, dims = _fit_weights(study, over, xr.ufuncs.isfinite(study.bias_norm_high), _intercept_weights)
+    usable = xr.ufuncs.isfinite(study.bias_norm_high)
+    if (count := int(usable.sum())) < min(2, usable.size):
+        raise NotCovered(f"extrapolation needs two cells that have mixed and have a finite interval, and has {count}")
+    weights, dims = _fit_weights(study, over, usable, _intercept_weights)
     weights = weights.isel(stepsize=0, drop=True)
     if weights.isnull().all():
         raise NotCovered(

@@ -67,6 +67,20 @@ def _iterate(system: Matrix, right: np.ndarray) -> np.ndarray | None:
     return solution
 
 
+def relaxation_time(matrix: Matrix, xi: np.ndarray) -> float:
+    """Roughly the largest 1/|1 − λ| over the eigenvalues other than 1 of an irreducible chain, by inverse iteration."""
+    if len(xi) == 1:
+        return 1.0
+    # Stopping at one state makes Poisson's equation regular, and changes its solution by a constant.
+    stopped = matrix @ scipy.sparse.diags_array((np.arange(len(xi)) != np.argmax(xi)).astype(float))
+    values = np.random.default_rng(0).normal(size=len(xi))
+    lengths = []
+    for _ in range(5):
+        values = solve(stopped, values - xi @ values)
+        lengths.append(np.linalg.norm(values - xi @ values))
+    return float(np.sqrt(lengths[-1] / lengths[-3]))
+
+
 def spectral_radius(matrix: Matrix) -> float:
     """Of a matrix with no negative entry."""
     size = matrix.shape[0]

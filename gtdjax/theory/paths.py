@@ -68,7 +68,7 @@ def mean_path(
     iterates = [select(subject.description.iterates, cell) for cell in sweep.cells()]
     dynamics = [solution.dynamics_at(cell) for cell in sweep.cells()]
     if kind == "discrete":
-        paths = _iterate(iterates, dynamics, marks)
+        paths = iterate(iterates, dynamics, marks)
     else:
         settings = progress.track(zip(iterates, dynamics, strict=True), sweep.size, "settings")
         paths = np.array([_integrate(*each, marks, kind == "slow") for each in settings])
@@ -82,7 +82,7 @@ def _first_state(iterates: Iterates, like: Array) -> State:
     return iterates.start(like, None, jnp.zeros((), int), None)
 
 
-def _iterate(iterates: list[Iterates], dynamics: list[Dynamics], marks: np.ndarray) -> np.ndarray:
+def iterate(iterates: list[Iterates], dynamics: list[Dynamics], marks: np.ndarray) -> np.ndarray:
     """(cell, step, θ then x), with the cells as lanes."""
     lanes = jax.tree.map(lambda *leaves: np.stack(leaves, -1), *iterates)
     matrices = np.stack([each.matrix.T for each in dynamics], -1)

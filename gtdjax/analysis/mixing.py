@@ -1,0 +1,186 @@
+"""How long the runs of a limit study take to forget their start."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+import xarray as xr
+
+from gtdjax.analysis import norms
+from gtdjax.core.sweeps import select
+from gtdjax.problems import markov
+from gtdjax.problems.problem import Problem
+from gtdjax.rules.iterates import Iterates
+from gtdjax.theory import paths, progress
+from gtdjax.theory.dynamics import Dynamics
+from gtdjax.theory.limit_sets import LimitSet
+from gtdjax.theory.linearisation import linearise
+from gtdjax.theory.solution import Solution
+from gtdjax.theory.subject import Subject, first_values
+
+MIXING_TIMES = 5
+"""The burn-in must last this many times the slowest mode's time constant."""
+
+HORIZON_TIMES = 20
+LEFT_OF_TRANSIENT = 1e-7
+
+NEAR = 1e-3
+"""Within this share of its first distance, or of the limit's size, a path moves as it does at the limit."""
+
+SEARCHED_TIMES = (20, 400, 8000)
+"""In time constants, how far to follow a path that is not yet near."""
+
+MOST_SEARCHED_STEPS = 10**7
+
+DELAY_MARGIN = 3
+"""A constraint cuts noisy steps more than it cuts their mean, so runs arrive later than the mean path."""
+
+DRIFT_CONFIDENCE = 1 - 1e-5
+
+
+class Transient(NamedTuple):
+    """The mean ODE of one setting near its limit, z′ = generator·z, from ``gap``. ``size`` is that of the limit.
+
+    Runs follow it ``slowdown`` times more slowly, because of the chain, and later by ``delay``, because of the
+    constraints, mirror or regulariser that they meet on the way.
+    """
+
+    rate: float
+    generator: np.ndarray
+    gap: np.ndarray
+    is_theta: np.ndarray
+    size: float
+    slowdown: float
+    delay: float = 0.0
+
+    @property
+    def decays(self) -> bool:
+        return 0 < self.rate < np.inf
+
+    @property
+    def time_constant(self) -> float:
+        return self.slowdown / self.rate
+
+    def progress(self, time: float) -> float:
+        """The time along the linear ODE that runs have reached."""
+        return max(time / self.slowdown - self.delay, 0.0)
+
+    def has_settled(self, burn_in: float) -> bool:
+        return self.rate == np.inf or self.rate * self.progress(burn_in) >= MIXING_TIMES
+
+    def gap_at(self, time: float) -> np.ndarray:
+        return scipy.linalg.expm(self.generator * time) @ self.gap
+
+    def left(self, burn_in: float, horizon: float) -> float:
+        """What remains of it in the mean of θ over the horizon."""
+        if not self.decays:
+            return np.inf if self.rate <= 0 else 0.0
+        start = self.progress(burn_in)
+        length = horizon / self.slowdown
+        mean = np.linalg.solve(self.generator * length, self.gap_at(start + length) - self.gap_at(start))
+        return float(np.linalg.norm(mean[self.is_theta]))
+
+    def burn_in(self, horizon: float) -> float:
+        """After this it is far below any noise."""
+        waited = self.delay * self.slowdown
+        time = 2 * MIXING_TIMES * self.time_constant
+        while self.left(waited + time, horizon) > LEFT_OF_TRANSIENT * (self.size or np.linalg.norm(self.gap)):
+            time *= 1.2
+        return waited + time
+
+
+def transients(subject: Subject, solution: Solution) -> list[Transient]:
+    """For each cell of the sweep."""
+    memory = _memory_of(subject.instances.first)
+    found = []
+    for cell in progress.cells(subject.sweep):
+        iterates = select(subject.description.iterates, cell)
+        alpha, beta = subject.stepsizes_at(cell, "a limit study")
+        limit = solution.set_at(cell)
+        dynamics = solution.dynamics_at(cell)
+        linear = linearise(iterates, dynamics, limit)
+        firsts = [first_values(iterate.first, len(limit.theta)) for iterate in (iterates.theta, iterates.x)]
+        transient = Transient(
+            rate=linear.slowest_rate(alpha, beta),
+            generator=_softened(linear.generator(alpha, beta)),
+            gap=linear.frame @ (np.concatenate(firsts) - np.concatenate([limit.theta, limit.x])),
+            is_theta=linear.is_theta,
+            size=float(np.linalg.norm(limit.theta)),
+            slowdown=1 + memory * _gain(dynamics, alpha, beta),
+        )
+        if transient.decays and _bends(iterates):
+            transient = transient._replace(delay=_delay(transient, iterates, dynamics, limit, alpha))
+        found.append(transient)
+    return found
+
+
+def _softened(generator: np.ndarray) -> np.ndarray:
+    """At a kink a mode is all but instant. Slowed, it is still over first, and no longer spoils an exponential."""
+    is_instant = np.abs(generator).max(1, keepdims=True, initial=0) > 1e9
+    return np.where(is_instant, generator / 1e6, generator)
+
+
+def _memory_of(problem: Problem) -> float:
+    """For how many steps the chain remembers where it was."""
+    if problem.is_independent:
+        return 0.0
+    visited = problem.visited
+    return max(markov.relaxation_time(problem.behavior_matrix[visited][:, visited], problem.xi[visited]) - 1, 0.0)
+
+
+def _gain(dynamics: Dynamics, alpha: float, beta: float | None) -> float:
+    """The share of the current state's error that a step removes. After 1/gain steps there, more teach nothing."""
+    return float(alpha * abs(np.trace(dynamics.drive)) + (beta or 0.0) * abs(np.trace(dynamics.G)))
+
+
+def _bends(iterates: Iterates) -> bool:
+    parts = (iterates.theta.radius, iterates.x.radius, iterates.theta.mirror, iterates.regularizer)
+    return any(part is not None for part in parts)
+
+
+def _delay(linear: Transient, iterates: Iterates, dynamics: Dynamics, limit: LimitSet, alpha: float) -> float:
+    """How much later than the linear ODE the projected mean iteration comes near the limit."""
+    eigenvalues = np.linalg.eigvals(linear.generator)
+    pace = max(float(np.min(-eigenvalues.real / np.abs(eigenvalues) ** 2)) / 20, alpha / 100)
+    beta = None if iterates.beta is None else np.asarray(iterates.beta) * pace / alpha
+    paced = dataclasses.replace(iterates, alpha=pace, beta=beta)
+    for span in SEARCHED_TIMES:
+        steps = min(span / linear.rate / pace, MOST_SEARCHED_STEPS)
+        marks = np.unique(np.linspace(0, steps, 81).astype(int))
+        errors = paths.iterate([paced], [dynamics], marks)[0, :, : len(limit.theta)] - limit.theta
+        distances = np.linalg.norm(errors - errors @ limit.null.T @ limit.null, axis=1)
+        near = NEAR * max(distances[0], linear.size)
+        if distances[-1] <= near or steps == MOST_SEARCHED_STEPS:
+            break
+    times = pace * marks
+    expected = np.array([np.linalg.norm(linear.gap_at(time)[linear.is_theta]) for time in times])
+    arrival, expected_arrival = (times[~(each <= near)].max(initial=0) for each in (distances, expected))
+    return DELAY_MARGIN * max(float(arrival - expected_arrival), 0.0)
+
+
+def seen_at_rest(runs: xr.Dataset, solution: Solution, spread: xr.DataArray, negligible: xr.DataArray) -> xr.DataArray:
+    """Whether the runs lie about the limit, within a few times their ``spread``, and have no drift."""
+    means = runs.theta_mean.astype(float)
+    with np.errstate(all="ignore"):
+        drift = norms.of_norm(runs.final_theta - means, DRIFT_CONFIDENCE).low
+        offset = solution.distance(means.mean("seed", skipna=False))
+    return (drift <= negligible) & (offset <= 3 * spread + negligible)
+
+
+def ample_horizon(cells: list[Transient]) -> float | None:
+    """For every cell that is stable, or None if there is none."""
+    times = [cell.time_constant for cell in cells if cell.decays]
+    return rounded_up(HORIZON_TIMES * max(times)) if times else None
+
+
+def ample_burn_in(cells: list[Transient], horizon: float) -> float | None:
+    times = [cell.burn_in(horizon) for cell in cells if cell.decays]
+    return rounded_up(max(times)) if times else None
+
+
+def rounded_up(number: float) -> float:
+    """To two digits, so that every machine chooses alike."""
+    unit = 10.0 ** (math.floor(math.log10(number)) - 1)
+    return float(f"{math.ceil(round(number / unit, 6)) * unit:.2g}")
