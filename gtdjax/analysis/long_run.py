@@ -33,8 +33,8 @@ def finite_order(subject: Subject, cells: list[Transient]) -> xr.DataArray:
         if key not in indices:
             traces = simplified(select(subject.description.traces, cell))
             indices[key] = (None if traces.clip is not None else tails.tail_index(problem, traces)) or np.inf
-        finite = (order for order in ORDERS if order < indices[key])
-        orders[position] = 0 if cells[position].rate < 0 else next(finite, 0)
+        # A run's mean sums very many traces, so a finite variance of theirs serves it as a third moment would.
+        orders[position] = 0 if cells[position].rate < 0 or indices[key] <= 2 else 3 if indices[key] <= 4 else 4
     if problem.n_states * (2 * problem.n_features) ** 2 <= MOST_SECOND_MOMENTS:
         orders = np.minimum(orders, [_exact_order(subject.at(cell)) for cell in progress.cells(subject.sweep)])
     return subject.sweep.stack(orders)
