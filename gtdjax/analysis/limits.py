@@ -164,7 +164,8 @@ def _of_entrant(
     rate = sweep.stack(cell.rate for cell in entrant.transients)
     transient = sweep.stack(cell.left(plan.burn_in, plan.horizon) for cell in entrant.transients)
     # A transient is negligible beside the bias, or beside its uncertainty.
-    negligible = np.maximum(moments["bias_norm"] / 100, (moments["averaged_variance"] / len(plan.seeds)) ** 0.5 / 4)
+    standard_error = (moments["averaged_variance"] / len(plan.seeds)) ** 0.5
+    negligible = xr.ufuncs.maximum(moments["bias_norm"] / 100, standard_error / 4)
     has_settled = sweep.stack(cell.has_settled(plan.burn_in) for cell in entrant.transients)
     # No theory bounds how long a constraint holds noisy runs back, so they must also be seen to be at rest.
     is_delayed = sweep.stack(cell.delay > 0 for cell in entrant.transients)
