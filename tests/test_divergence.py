@@ -53,7 +53,7 @@ def test_an_average_has_no_value_until_it_has_begun():
     names = ("theta", "theta_average", "average_rmsve", "average_rmspbe", "average_distance")
     algorithm = gj.GTDb(gj.axis("alpha", [0.01, 0.1]), eta=2)
     result = gj.simulate(MDP.problem, algorithm, steps=30, seeds=3, at=30, window=(10, 31), record=names)
-    assert result[list(names[1:])].sel(step=slice(10)).isnull().all().to_array().all() and not result.diverged.any()
+    assert result[list(names[1:])].sel(step=slice(10)).isnull().all().to_dataarray().all() and not result.diverged.any()
     average = result.theta.sel(step=slice(10, 29)).mean("step")
     solution = gj.theory.solve(MDP.problem, algorithm)
     for name in ("rmsve", "rmspbe", "distance"):
