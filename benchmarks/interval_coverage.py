@@ -85,7 +85,7 @@ def synthetic_coverage(size, bias, seeds, studies):
     batches = []
     for _ in range(max(1, studies // 100)):
         runs, within, mean, variances = synthetic_runs(size, bias, seeds, min(studies, 100), rng)
-        moments = estimates.moments(runs, within, xr.DataArray(4), 0.95)
+        moments = estimates.moments(runs, within, xr.DataArray(estimates.Support.SQUARES.value), 0.95)
         batches.append(runs.assign(moments | estimates.tails(runs, EPSILON, 0.95)))
     study = xr.concat(batches, "study", data_vars="minimal")
     study = study.assign(gj.limits.scaling(study)).assign(gj.limits.extrapolate(study))

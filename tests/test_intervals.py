@@ -148,6 +148,13 @@ def test_the_burn_in_waits_for_a_start_that_a_constraint_holds_back():
         assert study([1000, 1000]).variance.isnull()
 
 
+def test_a_radius_of_infinity_does_not_hide_an_unstable_cell():
+    """Mean-square stability ends at α = 0.115."""
+    algorithm = gj.GTDb(0.12, eta=4, theta_radius=gj.axis("radius", [10, np.inf]))
+    study = gj.limits.study(gj.problems.two_state(), algorithm, seeds=16)
+    assert study.finite_variance.values.tolist() == [True, False]
+
+
 def test_heavy_tailed_traces_have_moments_only_under_a_constraint():
     algorithm = gj.TD(0.002, lam=1, theta_radius=gj.axis("radius", [10, np.inf]))
     study = gj.limits.study(gj.problems.four_loops(), algorithm, seeds=32)

@@ -293,6 +293,17 @@ def test_the_projected_ode_is_the_limit_of_the_iteration_and_ends_at_the_solutio
     assert ode_beside_the_iteration(algorithm).distance[-1] < 1e-5
 
 
+def test_the_ode_goes_on_at_full_pace_after_x_leaves_its_boundary():
+    chain = np.full((3, 3), 1 / 3)
+    features = [[1, 0], [0.5, 1], [-0.5, 1]]
+    problem = gj.Problem.from_chains(
+        target=chain, behavior=chain, rewards=[1, -2, 0.5], discount=0.7, features=features, theta0=[100, 100]
+    )
+    path = gj.theory.mean_path(problem, gj.GTDa(0.04, eta=2, x_radius=1), steps=100_000, kind="ode")
+    assert np.linalg.norm(path.x[1]) == pytest.approx(1)
+    np.testing.assert_allclose(path.theta[-1], [-29 / 34, -121 / 68], atol=1e-8)
+
+
 def test_gtdb_rests_short_of_the_solution_if_its_x_ball_binds():
     """Remark 4.4: unlike GTDa, it then solves no minimax problem."""
     end = ode_beside_the_iteration(mirror_descent(x_radius=0.4)).isel(step=-1)

@@ -5,6 +5,7 @@ import xarray as xr
 
 from gtdjax.analysis import intervals, norms
 from gtdjax.analysis.intervals import Interval
+from gtdjax.analysis.long_run import Support
 
 QUANTILES = (0.1, 0.5, 0.9)
 
@@ -21,9 +22,12 @@ def trace(matrices: xr.DataArray) -> xr.DataArray:
 
 
 def moments(
-    runs: xr.Dataset, within: xr.DataArray, finite_order: xr.DataArray, confidence: float
+    runs: xr.Dataset, within: xr.DataArray, support: xr.DataArray, confidence: float
 ) -> dict[str, xr.DataArray]:
-    """``within`` is each run's covariance. ``finite_order`` is the order up to which moments are finite."""
+    """``within`` is each run's covariance. ``support`` is each cell's ``Support``."""
+    # Aligning labels would take longer than the arithmetic.
+    runs = runs.drop_vars(runs.coords)
+    within, support = (each.drop_vars(each.coords) for each in (within, support))
     errors = runs.run_error
     count = runs.sizes["seed"]
     with np.errstate(all="ignore"):
@@ -36,18 +40,18 @@ def moments(
             "averaged_mse": (errors**2).sum("feature", skipna=False),
         }
         products = {"covariance": within + between, "averaged_covariance": between}
-    # The interval of a mean square rests on the fourth moment.
-    has_fourth = finite_order >= 4
-    found = {name: intervals.of_squares(each, confidence).only_where(has_fourth, 0) for name, each in squares.items()}
+    together = intervals.of_squares(xr.Dataset(squares).to_dataarray("square"), confidence).only_where(
+        support >= Support.SQUARES, 0
+    )
+    found = {name: Interval(*(end.sel(square=name, drop=True) for end in together)) for name in squares}
     for name, each in products.items():
         is_bounded = xr.ufuncs.isfinite(found[name.replace("covariance", "variance")].high)
         found[name] = _of_covariance(each, confidence, is_bounded)
-    # That of a mean rests on the third: without it, the mean of a few seeds is far from Gaussian.
-    has_third = finite_order >= 3
+    has_third = support >= Support.MEANS
     found["bias"] = intervals.of_mean(errors, confidence).only_where(has_third, -np.inf)
     found["bias_norm"] = norms.of_norm(errors, confidence).only_where(has_third, 0)
     named = {key: end for name, interval in found.items() for key, end in interval.named(name).items()}
-    return {name: values.where(finite_order >= 2, np.inf) for name, values in named.items()}
+    return {name: values.where(support >= Support.VALUES, np.inf) for name, values in named.items()}
 
 
 def _of_covariance(products: xr.DataArray, confidence: float, is_bounded: xr.DataArray) -> Interval:

@@ -1,6 +1,5 @@
 """Confidence intervals over seeds. A run that diverged makes its cell ``inf``, and is never skipped."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -108,11 +107,17 @@ def of_quantiles(lengths: xr.DataArray, levels: xr.DataArray, confidence: float)
     return Interval(*(padded.isel(seed=levels.copy(data=rank.astype(int))) for rank in ranks))
 
 
-def by_jackknife(statistic: Callable[[xr.Dataset], xr.DataArray], runs: xr.Dataset, confidence: float) -> Interval:
-    """Of any function of the runs, by leaving out groups of seeds. It allows for cells sharing their seeds."""
-    require_seeds(count := runs.sizes["seed"])
-    groups = np.arange(count) % min(count, JACKKNIFE_GROUPS)
-    others = xr.concat([statistic(runs.isel(seed=groups != group)) for group in np.unique(groups)], "seed")
+def jackknife_samples(count: int) -> list[np.ndarray]:
+    """Masks of the seeds: all of them, and then all but each of some groups."""
+    require_seeds(count)
+    groups = np.arange(count) % JACKKNIFE_GROUPS
+    return [groups != group for group in range(-1, groups.max() + 1)]
+
+
+def of_jackknife(values: xr.DataArray, confidence: float) -> Interval:
+    """Of a statistic of the ``jackknife_samples``, along ``sample``. It allows for cells sharing their seeds."""
+    others = values.isel(sample=slice(1, None))
+    freedom = others.sizes["sample"] - 1
     with np.errstate(invalid="ignore"):
-        error = others.std("seed", skipna=False).fillna(np.inf) * np.sqrt(others.sizes["seed"] - 1)
-    return _around(statistic(runs), student(others.sizes["seed"] - 1, confidence) * error)
+        error = others.std("sample", skipna=False).fillna(np.inf) * np.sqrt(freedom)
+    return _around(values.isel(sample=0), student(freedom, confidence) * error)

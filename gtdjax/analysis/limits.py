@@ -159,8 +159,9 @@ def _of_entrant(
     gathered = _gathered(entrant, parts)
     runs, within = _runs(gathered, optimum)
     lost = gathered.diverged
-    finite_order = long_run.finite_order(subject, entrant.transients)
-    moments = estimates.moments(runs, within, finite_order, confidence)
+    support = long_run.support(subject, entrant.solution, entrant.transients)
+    is_finite = support >= long_run.Support.VALUES
+    moments = estimates.moments(runs, within, support, confidence)
     rate = sweep.stack(cell.rate for cell in entrant.transients)
     transient = sweep.stack(cell.left(plan.burn_in, plan.horizon) for cell in entrant.transients)
     # A transient is negligible beside the bias, or beside its uncertainty.
@@ -173,7 +174,8 @@ def _of_entrant(
         is_at_rest = mixing.seen_at_rest(gathered, entrant.solution, moments["variance"] ** 0.5, negligible + 1e-10)
         has_settled = has_settled & (is_at_rest | ~is_delayed)
     mixed = has_settled & (transient <= negligible + 1e-10) & ~lost.any("seed")
-    moments = {name: values.where(mixed | lost.any("seed") | (finite_order < 2)) for name, values in moments.items()}
+    is_given = mixed | lost.any("seed") | ~is_finite
+    moments = {name: values.where(is_given.variable) for name, values in moments.items()}
     stepsizes = zip(("stepsize_alpha", "stepsize_beta"), subject.constant_stepsizes("a limit study"), strict=True)
     variables = {
         **estimates.tails(runs, epsilon, confidence),
@@ -181,7 +183,7 @@ def _of_entrant(
         "bias_resolved": (moments["bias_norm_low"] > 0) & np.isfinite(moments["bias_norm"]),
         **intervals.of_share(lost, confidence).named("diverged"),
         **{name: gathered[name].mean("seed") for name in ("theta_projected", "x_projected") if name in gathered},
-        "finite_variance": (finite_order >= 2) & ~lost.any("seed"),
+        "finite_variance": is_finite & ~lost.any("seed"),
         "mixed": mixed,
         "slowest_rate": rate,
         "transient": transient,

@@ -13,7 +13,8 @@ from gtdjax.core.sweeps import select
 from gtdjax.problems import markov
 from gtdjax.problems.problem import Problem
 from gtdjax.rules.iterates import Iterates
-from gtdjax.theory import paths, progress
+from gtdjax.theory import paths, penalties, progress
+from gtdjax.theory.basis import once_per_problem
 from gtdjax.theory.dynamics import Dynamics
 from gtdjax.theory.limit_sets import LimitSet
 from gtdjax.theory.linearisation import linearise
@@ -63,12 +64,12 @@ class Transient(NamedTuple):
     def time_constant(self) -> float:
         return self.slowdown / self.rate
 
-    def progress(self, time: float) -> float:
+    def reached(self, time: float) -> float:
         """The time along the linear ODE that runs have reached."""
         return max(time / self.slowdown - self.delay, 0.0)
 
     def has_settled(self, burn_in: float) -> bool:
-        return self.rate == np.inf or self.rate * self.progress(burn_in) >= MIXING_TIMES
+        return self.rate == np.inf or self.rate * self.reached(burn_in) >= MIXING_TIMES
 
     def gap_at(self, time: float) -> np.ndarray:
         return scipy.linalg.expm(self.generator * time) @ self.gap
@@ -77,7 +78,7 @@ class Transient(NamedTuple):
         """What remains of it in the mean of θ over the horizon."""
         if not self.decays:
             return np.inf if self.rate <= 0 else 0.0
-        start = self.progress(burn_in)
+        start = self.reached(burn_in)
         length = horizon / self.slowdown
         mean = np.linalg.solve(self.generator * length, self.gap_at(start + length) - self.gap_at(start))
         return float(np.linalg.norm(mean[self.is_theta]))
@@ -104,7 +105,7 @@ def transients(subject: Subject, solution: Solution) -> list[Transient]:
         firsts = [first_values(iterate.first, len(limit.theta)) for iterate in (iterates.theta, iterates.x)]
         transient = Transient(
             rate=linear.slowest_rate(alpha, beta),
-            generator=_softened(linear.generator(alpha, beta)),
+            generator=linear.smooth_generator(alpha, beta),
             gap=linear.frame @ (np.concatenate(firsts) - np.concatenate([limit.theta, limit.x])),
             is_theta=linear.is_theta,
             size=float(np.linalg.norm(limit.theta)),
@@ -116,12 +117,7 @@ def transients(subject: Subject, solution: Solution) -> list[Transient]:
     return found
 
 
-def _softened(generator: np.ndarray) -> np.ndarray:
-    """At a kink a mode is all but instant. Slowed, it is still over first, and no longer spoils an exponential."""
-    is_instant = np.abs(generator).max(1, keepdims=True, initial=0) > 1e9
-    return np.where(is_instant, generator / 1e6, generator)
-
-
+@once_per_problem
 def _memory_of(problem: Problem) -> float:
     """For how many steps the chain remembers where it was."""
     if problem.is_independent:
@@ -136,8 +132,8 @@ def _gain(dynamics: Dynamics, alpha: float, beta: float | None) -> float:
 
 
 def _bends(iterates: Iterates) -> bool:
-    parts = (iterates.theta.radius, iterates.x.radius, iterates.theta.mirror, iterates.regularizer)
-    return any(part is not None for part in parts)
+    constraints = (iterates.theta.radius, iterates.x.radius, iterates.theta.mirror)
+    return any(part is not None for part in constraints) or penalties.ridge_weight(iterates.regularizer) is None
 
 
 def _delay(linear: Transient, iterates: Iterates, dynamics: Dynamics, limit: LimitSet, alpha: float) -> float:

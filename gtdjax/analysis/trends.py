@@ -99,13 +99,20 @@ def _weighted(weights: xr.DataArray, values: xr.DataArray, dims: list[str]) -> x
 
 
 def _quantities(runs: xr.Dataset) -> xr.DataArray:
+    """``QUANTITIES`` of each of the jackknife's samples."""
     errors = runs.run_error.transpose(..., "seed", "feature")
-    values, within = errors.values, runs.run_variance.transpose(*errors.dims[:-1]).values.mean(-1)
-    squared = runs.run_squared_distance.transpose(*errors.dims[:-1]).values.mean(-1)
-    spread = values.var(-2, ddof=1).sum(-1)
-    bias = np.sqrt(norms.unbiased_square(values))
-    each = [bias, within + spread, squared, spread, (values**2).sum(-1).mean(-1)]
-    return xr.DataArray(each, dims=("quantity", *errors.dims[:-2]))
+    within = runs.run_variance.transpose(*errors.dims[:-1]).values
+    squared = runs.run_squared_distance.transpose(*errors.dims[:-1]).values
+
+    def of_sample(kept: np.ndarray) -> list[np.ndarray]:
+        values = errors.values[..., kept, :]
+        spread = values.var(-2, ddof=1).sum(-1)
+        bias = np.sqrt(norms.unbiased_square(values))
+        variance = within[..., kept].mean(-1) + spread
+        return [bias, variance, squared[..., kept].mean(-1), spread, (values**2).sum(-1).mean(-1)]
+
+    samples = intervals.jackknife_samples(runs.sizes["seed"])
+    return xr.DataArray(list(map(of_sample, samples)), dims=("sample", "quantity", *errors.dims[:-2]))
 
 
 def scaling(study: xr.Dataset, over: Axes = None, confidence: float = 0.95) -> xr.Dataset:
@@ -125,12 +132,9 @@ def _scaling(study: xr.Dataset, over: Axes, confidence: float) -> xr.Dataset:
     bias = norms.of_norm(study.run_error, 0.95)
     usable["bias_norm"] &= bias.low > CLEAR_OF_NOISE * bias.value
     weights, dims = _fit_weights(study, over, xr.Dataset(usable).to_dataarray("quantity"), _slope_weights)
-
-    def slopes(runs: xr.Dataset) -> xr.DataArray:
-        with np.errstate(all="ignore"):
-            return _weighted(weights, xr.ufuncs.log(_quantities(runs)), dims)
-
-    found = intervals.by_jackknife(slopes, study[["run_error", "run_variance", "run_squared_distance"]], confidence)
+    with np.errstate(all="ignore"):
+        slopes = _weighted(weights, xr.ufuncs.log(_quantities(study)), dims)
+    found = intervals.of_jackknife(slopes, confidence)
     variables: dict[str, xr.DataArray] = {}
     for name in QUANTITIES:
         variables |= intervals.Interval(*(end.sel(quantity=name, drop=True) for end in found)).named(f"{name}_slope")

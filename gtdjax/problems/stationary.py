@@ -52,7 +52,9 @@ class _Solver:
         return np.where(chances < floor, floor * self.random.uniform(1, 2, chances.shape), chances)
 
     def solve(self, matrix: Matrix) -> np.ndarray:
-        if matrix.shape[0] <= FEW_STATES:
+        size = matrix.shape[0]
+        # Elimination is quicker than iteration unless the chain is both sparse and of some size.
+        if size <= FEW_STATES and 50 * matrix.nnz + 250**2 > size**2:
             return self._dense(matrix.toarray())
         jumps, leaving = self._jumps(matrix)
         visits = _iterated(jumps, rounds=16)

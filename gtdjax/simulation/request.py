@@ -15,6 +15,8 @@ from gtdjax.problems.instances import read_seeds
 from gtdjax.rules.functions import UserFunction
 from gtdjax.simulation.divergence import BLOW_UP
 
+DEFAULT_AT = 100
+DEFAULT_DTYPE = "float64"
 DEFAULT_RECORD = ("rmspbe", "rmsve")
 DEFAULT_STATISTICS = ("theta_mean", "max_distance")
 DEFAULT_THRESHOLDS = 2 ** np.arange(0, 14.5, 0.5)
@@ -66,10 +68,10 @@ class Request:
         steps: int,
         seeds: Seeds,
         record: Record | Iterable[Record] = DEFAULT_RECORD,
-        at: ArrayLike = 100,
+        at: ArrayLike = DEFAULT_AT,
         window: tuple[int, int] | None = None,
         statistics: str | Iterable[str] = DEFAULT_STATISTICS,
-        dtype: DTypeLike = "float64",
+        dtype: DTypeLike = DEFAULT_DTYPE,
         epsilon: ArrayLike | None = None,
         segment: int | None = None,
         thresholds: ArrayLike | None = None,

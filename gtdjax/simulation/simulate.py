@@ -12,7 +12,15 @@ from gtdjax.engine.trajectories import given_walk
 from gtdjax.problems.problem import Problem
 from gtdjax.simulation import cluster, in_memory, on_disk
 from gtdjax.simulation.experiment import Algorithms, AnyProblem, Experiment
-from gtdjax.simulation.request import DEFAULT_RECORD, DEFAULT_STATISTICS, Record, Request, Seeds
+from gtdjax.simulation.request import (
+    DEFAULT_AT,
+    DEFAULT_DTYPE,
+    DEFAULT_RECORD,
+    DEFAULT_STATISTICS,
+    Record,
+    Request,
+    Seeds,
+)
 
 
 def simulate(
@@ -22,10 +30,10 @@ def simulate(
     steps: int,
     seeds: Seeds,
     record: Record | Iterable[Record] = DEFAULT_RECORD,
-    at: ArrayLike = 100,
+    at: ArrayLike = DEFAULT_AT,
     window: tuple[int, int] | None = None,
     statistics: str | Iterable[str] = DEFAULT_STATISTICS,
-    dtype: DTypeLike = "float64",
+    dtype: DTypeLike = DEFAULT_DTYPE,
     out: str | os.PathLike | None = None,
     client: cluster.Client | None = None,
     progress: bool | None = None,

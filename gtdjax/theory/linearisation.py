@@ -12,6 +12,9 @@ from gtdjax.theory.dynamics import Dynamics, affine
 from gtdjax.theory.host import on_host
 from gtdjax.theory.limit_sets import LimitSet
 
+AT_A_KINK = 1e12
+"""Stands in for an infinite slope."""
+
 
 class Linearisation(NamedTuple):
     """In the coordinates z = frame·(θ − θ*, x − x*), the mean update is z ← z + diag(rates)·jacobian·z.
@@ -31,6 +34,12 @@ class Linearisation(NamedTuple):
         """The matrix of the mean ODE, in which one step lasts α."""
         return self.rates(1.0, (beta or 0.0) / alpha)[:, None] * self.jacobian
 
+    def smooth_generator(self, alpha: float, beta: float | None) -> np.ndarray:
+        """With the modes at a kink slowed. They are still over first, and no longer spoil an exponential."""
+        generator = self.generator(alpha, beta)
+        is_instant = np.abs(generator).max(1, keepdims=True, initial=0) > AT_A_KINK / 1e3
+        return np.where(is_instant, generator / AT_A_KINK**0.5, generator)
+
     def slowest_rate(self, alpha: float, beta: float | None) -> float:
         """The decay rate of the slowest mode of the mean ODE. It is negative if the limit is unstable."""
         return -float(np.linalg.eigvals(self.generator(alpha, beta)).real.max(initial=-np.inf))
@@ -44,7 +53,7 @@ def linearise(iterates: Iterates, dynamics: Dynamics, limit: LimitSet) -> Linear
     own = dynamics.drive[:, :-1]
     push = affine(dynamics.drive, limit.theta) + dynamics.Q @ limit.x
     if iterates.regularizer is not None:
-        own = own - np.nan_to_num(penalties.hessian(iterates.regularizer, limit.theta), nan=1e12, posinf=1e12)
+        own = own - np.nan_to_num(penalties.hessian(iterates.regularizer, limit.theta), nan=AT_A_KINK, posinf=AT_A_KINK)
         push = push - penalties.gradient(iterates.regularizer, limit.theta)
     scale = max(
         float(np.linalg.norm(each[:, -1]) + np.linalg.norm(each[:, :-1]) * np.linalg.norm(limit.theta))
@@ -54,7 +63,7 @@ def linearise(iterates: Iterates, dynamics: Dynamics, limit: LimitSet) -> Linear
     x_push = affine(dynamics.pull, limit.theta) - dynamics.G @ limit.x
     x_rows, x_binds = _reflected(np.hstack([dynamics.pull[:, :-1], -dynamics.G]), size, limit.x, x_push, scale)
     if (mirror := iterates.theta.mirror) is not None:
-        theta_rows = np.nan_to_num(_mirror_slope(mirror, limit.theta), nan=0.0, posinf=1e12) @ theta_rows
+        theta_rows = np.nan_to_num(_mirror_slope(mirror, limit.theta), nan=0.0, posinf=AT_A_KINK) @ theta_rows
 
     # On a boundary, the constraint holds the iterate's radial part still.
     theta_frame = _complement([*limit.null, *([limit.theta] if theta_binds else [])], size)

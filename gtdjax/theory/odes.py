@@ -1,9 +1,11 @@
 """Projected ODEs, integrated in the time that a run's stepsizes keep."""
 
+import functools
+import itertools
 from collections.abc import Callable
 
 import numpy as np
-from scipy.integrate import cumulative_trapezoid, solve_ivp
+from scipy.integrate import LSODA, cumulative_trapezoid
 
 from gtdjax.theory.gaps import NotCovered
 
@@ -11,6 +13,9 @@ STIFFNESS = 1e5
 """How much faster than the dynamics a boundary acts. A path is off by about its inverse as it meets one."""
 
 OVERFLOW = 1e150
+
+STEPS_PER_SOLVER = 2000
+"""Once a path has left a boundary, LSODA can keep the tiny steps that it took there. A new one does not."""
 
 
 def reflect(velocity: np.ndarray, excess: float, normal: np.ndarray, pace: float) -> np.ndarray:
@@ -37,19 +42,19 @@ def integrate(
     velocity: Callable[[float, np.ndarray], np.ndarray], start: np.ndarray, times: np.ndarray, tolerance: float = 1e-10
 ) -> np.ndarray:
     """The solution at ascending ``times``. It is ``inf`` once it has overflowed."""
-
-    def overflows(time: float, point: np.ndarray) -> float:
-        return float(np.abs(point).max()) - OVERFLOW
-
-    overflows.terminal = True  # type: ignore[attr-defined]
-    distinct, positions = np.unique(times, return_inverse=True)
-    if distinct[-1] <= 0:
-        return np.tile(start, (len(times), 1))
-    solved = solve_ivp(
-        velocity, (0, distinct[-1]), start, "LSODA", distinct, events=overflows, rtol=tolerance, atol=tolerance / 100
-    )
-    if solved.status < 0:
-        raise NotCovered(f"the mean ODE could not be integrated ({solved.message}); try kind='discrete'")
-    path = np.full((len(distinct), len(start)), np.inf)
-    path[: len(solved.t)] = np.transpose(solved.y).reshape(-1, len(start))
-    return path[positions]
+    path = np.full((len(times), len(start)), np.inf)
+    done = np.searchsorted(times, 0, "right")
+    path[:done] = start
+    solver_from = functools.partial(LSODA, velocity, t_bound=times[-1], rtol=tolerance, atol=tolerance / 100)
+    solver = solver_from(0, start)
+    for count in itertools.count(1):
+        if done == len(times) or not np.abs(solver.y).max() <= OVERFLOW:
+            break
+        if count % STEPS_PER_SOLVER == 0:
+            solver = solver_from(solver.t, solver.y.copy())
+        if failure := solver.step():
+            raise NotCovered(f"the mean ODE could not be integrated ({failure}); try kind='discrete'")
+        if (reached := np.searchsorted(times, solver.t, "right")) > done:
+            path[done:reached] = solver.dense_output()(times[done:reached]).T
+            done = reached
+    return path
