@@ -123,7 +123,7 @@ def _memory_of(problem: Problem) -> float:
     if problem.is_independent:
         return 0.0
     visited = problem.visited
-    return max(markov.relaxation_time(problem.behavior_matrix[visited][:, visited], problem.xi[visited]) - 1, 0.0)
+    return max(markov.relaxation_time(markov.among(problem.behavior_matrix, visited), problem.xi[visited]) - 1, 0.0)
 
 
 def _gain(dynamics: Dynamics, alpha: float, beta: float | None) -> float:

@@ -1,6 +1,7 @@
 """Named axes, and the grid of settings that they span."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
@@ -113,7 +114,7 @@ class Sweep:
     def dims(self) -> tuple[str, ...]:
         return tuple(self.axes)
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(len(labels) for labels in self.axes.values())
 

@@ -65,3 +65,7 @@ class Job:
         """The axes along which traces or measuring matrices differ. A tile is cheaper if it stays on one value."""
         shared = (self.operands.algorithm.shared_settings(), self.operands.records, self.operands.finals)
         return self.sweep.only(Sweep.of(shared).dims).dims
+
+    @functools.cached_property
+    def groups(self) -> int:
+        return self.sweep.only(self.group_dims).size

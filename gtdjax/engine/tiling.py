@@ -46,7 +46,7 @@ class Tiling:
         return [group[at : at + self.settings] for group in groups for at in range(0, len(group), self.settings)]
 
     def count(self, job: Job) -> int:
-        groups = job.sweep.only(job.group_dims).size if self.grouped else 1
+        groups = job.groups if self.grouped else 1
         return groups * math.ceil(job.sweep.size / groups / self.settings) * math.ceil(len(job.seeds) / self.seeds)
 
     def nanoseconds(self, job: Job) -> float:
@@ -71,7 +71,7 @@ def _cpu_candidates(job: Job) -> Iterator[Tiling]:
     fewest = MIN_LANES * 8 // job.dtype.itemsize
     yield Tiling(1, 1, grouped=True)
     for grouped in (True, False):
-        settings = job.sweep.size // (job.sweep.only(job.group_dims).size if grouped else 1)
+        settings = job.sweep.size // (job.groups if grouped else 1)
         for most in sorted({lanes, max(lanes // 2, fewest), fewest}, reverse=True):
             yield Tiling(1, max(fewest, _even_split(settings, most, vector)), "settings", grouped)
         for most in (2 * fewest, fewest):

@@ -48,7 +48,10 @@ class Edges(NamedTuple):
     def matrix(self, weights: np.ndarray) -> Matrix:
         """The (S, S) matrix that sums ``weights`` over the edges from each state to each next state."""
         size = int(self.state[-1]) + 1
-        return scipy.sparse.csr_array((weights, (self.state, self.next_state)), shape=(size, size))
+        starts = np.searchsorted(self.state, np.arange(size + 1))
+        matrix = scipy.sparse.csr_array((weights, self.next_state, starts), shape=(size, size), copy=True)
+        matrix.sum_duplicates()
+        return matrix
 
     def per_state(self, weights: np.ndarray) -> np.ndarray:
         """The sum of ``weights`` over the edges that leave each state."""

@@ -67,6 +67,11 @@ def _iterate(system: Matrix, right: np.ndarray) -> np.ndarray | None:
     return solution
 
 
+def among(matrix: Matrix, states: np.ndarray) -> Matrix:
+    """The rows and columns in the mask ``states``."""
+    return matrix if states.all() else matrix[states][:, states]
+
+
 def relaxation_time(matrix: Matrix, xi: np.ndarray) -> float:
     """Roughly the largest 1/|1 − λ| over the eigenvalues other than 1 of an irreducible chain, by inverse iteration."""
     if len(xi) == 1:

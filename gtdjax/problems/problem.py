@@ -210,7 +210,7 @@ class Problem:
     def xi(self) -> np.ndarray:
         """ξ, the behaviour's stationary distribution."""
         xi = np.zeros(self.n_states)
-        xi[self.visited] = stationary(self.behavior_matrix[self.visited][:, self.visited])
+        xi[self.visited] = stationary(markov.among(self.behavior_matrix, self.visited))
         xi.flags.writeable = False
         return xi
 
@@ -220,7 +220,7 @@ class Problem:
         matrix = self.discounted_target_matrix
         defined = ~markov.reachable(matrix.T.tocsr(), self._endless)
         values = np.full(self.n_states, np.nan)
-        values[defined] = markov.solve(matrix[defined][:, defined], self.expected_reward[defined])
+        values[defined] = markov.solve(markov.among(matrix, defined), self.expected_reward[defined])
         values.flags.writeable = False
         return values
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 import scipy.sparse
+from scipy.linalg import solve_triangular
 from scipy.sparse.linalg import splu
 
 from gtdjax.problems.markov import Matrix
@@ -18,6 +19,7 @@ AGGREGATES = 300
 BLOCK = 64
 SWEEPS = 25
 TOLERANCE = 1e-12
+MODERATE = 1e-50
 
 FLOOR = 1e-150
 """Products of smaller probabilities would underflow, and cut the chain in two."""
@@ -128,9 +130,16 @@ class _Solver:
                 leaving[last] = self._at_least(matrix[last, :last].sum(), FLOOR**2)
                 matrix[last, :last] /= leaving[last]
             matrix[:start, :start] += matrix[:start, start:end] @ matrix[start:end, :start]
-        # Logarithms carry the weights across a barrier of any height.
-        logs = np.zeros(size)
-        for state in range(1, size):
+        # Each weight is a sum of flows from the earlier states, so this solve never subtracts either.
+        weights = solve_triangular(np.diag(leaving) - np.triu(matrix, 1), np.eye(1, size)[0], "T", check_finite=False)
+        if leaving.min() > MODERATE and ((weights > MODERATE) & (weights < 1 / MODERATE)).all():
+            return _normalised(weights)
+        return self._across_barriers(matrix, leaving)
+
+    def _across_barriers(self, matrix: np.ndarray, leaving: np.ndarray) -> np.ndarray:
+        """The weights of the eliminated states in logarithms, which no barrier makes underflow."""
+        logs = np.zeros(len(matrix))
+        for state in range(1, len(matrix)):
             (sources,) = np.nonzero(matrix[:state, state])
             sources = sources if len(sources) else np.argmax(logs[:state], keepdims=True)
             flows = logs[sources] + np.log(self._at_least(matrix[sources, state], FLOOR**2))

@@ -16,7 +16,7 @@ from gtdjax.problems.control import ControlProblem
 from gtdjax.problems.instances import Instances
 from gtdjax.rules.features import Dense, Features, FeatureTable, bind_table, of_table, read_table
 from gtdjax.rules.functions import Function, known_now
-from gtdjax.rules.primitives import choose, fire, lookup, one_hot, softmax, surprise
+from gtdjax.rules.primitives import choose, fire, lookup, one_hot, softmax, surprise, with_constant
 from gtdjax.rules.shapes import Index, PerAction, Uniforms, Values, Vector
 
 __all__ = ["BinaryNetwork", "Custom", "Policy", "Softmax"]
@@ -169,7 +169,7 @@ class BinaryNetwork(Policy):
             fired, chances = fire(weights @ inputs, uniforms[: len(weights)])
             scores.append(jnp.outer(fired - chances, inputs).ravel())
             uniforms = uniforms[len(weights) :]
-            inputs = jnp.concatenate([fired, jnp.ones(1, theta.dtype)])
+            inputs = with_constant(fired)
         action = fired @ (2.0 ** np.arange(len(fired))).astype(theta.dtype)
         return action.astype(jnp.int32), jnp.concatenate(scores)
 

@@ -106,6 +106,11 @@ def surprise(action: Index, probabilities: PerAction) -> PerAction:
     return once(one_hot(action, len(probabilities)).astype(probabilities.dtype) - probabilities)
 
 
+def with_constant(inputs: Vector) -> Float[Values, "d+1"]:
+    """``inputs`` followed by a 1."""
+    return once(jnp.concatenate([inputs, jnp.ones(1, inputs.dtype)]))
+
+
 def fire(potentials: Float[Values, "units"], uniforms: Float[Values, "units"]) -> tuple[Values, Values]:
     """Which stochastic binary units fire, as 0 or 1, and the chance σ(potential) that each had."""
     chances = once(jax.nn.sigmoid(once(potentials)))

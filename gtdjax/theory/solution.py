@@ -252,10 +252,12 @@ class Solution:
         return self._measure(theta, lambda theta: _norm(theta - self._nearest(theta), "feature"))
 
     def _nearest(self, theta: xr.DataArray) -> xr.DataArray:
-        null, slack = _lined_up(self.null, theta), _lined_up(self.slack, theta)
+        null = _lined_up(self.null, theta)
         along = xr.dot(theta, null, dim="feature")
-        reach = _norm(along, "component")
-        along = along * (slack / reach).where(reach > slack, 1)
+        if np.isfinite(self.slack.values).any():
+            slack = _lined_up(self.slack, theta)
+            reach = _norm(along, "component")
+            along = along * (slack / reach).where(reach > slack, 1)
         return xr.dot(along, null, dim="component") + _lined_up(self.theta, theta)
 
     def _p(self, theta: xr.DataArray) -> xr.DataArray | float:
@@ -280,7 +282,8 @@ class Solution:
         with np.errstate(all="ignore"):
             result = function(theta.astype(float))
         # xarray's reductions would skip NaN, and so hide a run that diverged.
-        return result.where(np.isfinite(result), np.inf).transpose(*theta.dims, ..., missing_dims="ignore")
+        result = result.copy(deep=False, data=np.where(np.isfinite(result.values), result.values, np.inf))
+        return result.transpose(*theta.dims, ..., missing_dims="ignore")
 
     def __repr__(self) -> str:
         lines = [f"Solution for {self._subject.description.name} on {self._instances.first!r}"]
