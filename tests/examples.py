@@ -63,3 +63,7 @@ def standard_errors(samples, expected, dim="seed"):
     """How many standard errors the mean of ``samples`` lies from ``expected``, at worst."""
     error = samples.std(dim, ddof=1) / np.sqrt(samples.sizes[dim])
     return float((abs(samples.mean(dim) - expected) / (error + 1e-12)).max(skipna=False))
+
+
+def contents(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}

@@ -148,6 +148,8 @@ def test_list_and_init(gtdjax, tmp_path, monkeypatch):
         "collision",
         "constant-stepsize",
         "maze",
+        "td-lambda",
+        "tdrc",
     ]
     gtdjax("init", "baird")
     assert (tmp_path / "baird.toml").read_bytes() == (BUNDLED / "baird.toml").read_bytes()

@@ -92,7 +92,7 @@ def test_tiles_cover_every_run_once_and_waste_little(seed):
     job = Experiment.plan(gj.problems.two_state(), algorithm, Request.read(steps=1, seeds=seeds, record=())).jobs[None]
     job = dataclasses.replace(job, width=width)
     for chosen in (tiling.for_cpu(job, 2), tiling.for_accelerator(job, 4, 10**5)):
-        tiles = chosen.setting_tiles(job)
+        tiles = chosen.setting_tiles(job, job.settings)
         assert sorted(np.concatenate(tiles)) == list(range(alphas * lams))
         assert chosen.count(job) == len(tiles) * -(-seeds // chosen.seeds)
         assert chosen.count(job) * chosen.runs <= 8 * alphas * lams * seeds

@@ -1,10 +1,15 @@
 """What release 0.1.0 stored opens whole, and goes on."""
 
+import errno
+import itertools
+import os
 import shutil
 
 import format_1
+import pandas as pd
 import pytest
 import xarray as xr
+from examples import contents
 from format_1 import FOLDER
 
 import gtdjax as gj
@@ -70,14 +75,48 @@ def test_a_command_line_study_is_reported_and_extended(copied, tmp_path, updates
     folder = copied("command-line")
     stored = gj.load(folder)
     xr.testing.assert_equal(stored, xr.load_dataset(folder / "result.nc"))
-    table = (folder / "best.csv").read_text(encoding="utf-8")
+    table = pd.read_csv(folder / "best.csv")
     assert not main(["report", str(folder)])
-    assert (folder / "best.csv").read_text(encoding="utf-8") == table
+    pd.testing.assert_frame_equal(pd.read_csv(folder / "best.csv")[table.columns], table)
+    assert (folder / "report-0.1" / "best.tex").read_bytes() == (FOLDER / "command-line" / "best.tex").read_bytes()
     study = str(FOLDER / "command-line" / "study.toml")
     assert not main(["run", study, "--out", str(folder), "--seeds", "4"])
     assert sum(updates) == 5 * 200
     assert not main(["run", study, "--out", str(tmp_path / "fresh"), "--seeds", "4"])
     assert_same(gj.load(folder), gj.load(tmp_path / "fresh"))
+
+
+def test_format_1_takes_only_more_seeds_and_is_checked_from_then_on(copied):
+    folder = copied("simulation")
+    before = contents(folder)
+    with pytest.raises(ValueError, match="stored in format 1, which takes only more seeds"):
+        gj.simulate(gj.problems.two_state(), gj.TD(0.1), steps=200, seeds=3, at=2, window=(0, 200), out=folder)
+    format_1.simulation(3, out=folder)
+    assert contents(folder) == before
+    whole = format_1.simulation(4, out=folder)
+    assert {path.name for path, _ in before.items() - contents(folder).items()} == {"manifest.json"}
+    piece = folder / "pieces" / "0-0-0-0.nc"
+    value = whole.final_theta.values.flat[0].tobytes()
+    piece.write_bytes(piece.read_bytes().replace(value, bytes(8)))
+    with pytest.raises(ValueError, match=r"0-0-0-0\.nc is damaged"):
+        gj.load(folder)
+    assert_same(format_1.simulation(4, out=folder), whole)
+
+
+@pytest.mark.parametrize("writes", range(3))
+def test_a_migration_that_stops_at_any_write_loses_nothing(writes, copied, monkeypatch):
+    folder = copied("control")
+    counter = itertools.count()
+
+    def fsync(descriptor):
+        if next(counter) >= writes:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left"):
+        patch.setattr(os, "fsync", fsync)
+        format_1.control(3, out=folder)
+    xr.testing.assert_equal(gj.load(folder, partial=True), gj.load(FOLDER / "control"))
+    assert_same(format_1.control(3, out=folder), format_1.control(3))
 
 
 def test_a_newer_format_is_refused(copied):

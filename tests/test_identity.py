@@ -12,7 +12,7 @@ from variants import MDP
 
 import gtdjax as gj
 from gtdjax.core import identity
-from gtdjax.simulation import recognition
+from gtdjax.simulation import code_checks
 
 pytestmark = pytest.mark.filterwarnings("ignore::gtdjax.SlowPathWarning")
 
@@ -224,7 +224,7 @@ def upgrade(monkeypatch):
 
     def apply():
         digest = identity._identify
-        monkeypatch.setattr(recognition, "releases", lambda: {"jax": "99"})
+        monkeypatch.setattr(code_checks, "releases", lambda: {"jax": "99"})
         monkeypatch.setattr(identity, "_identify", lambda *given, **named: _respelt(digest(*given, **named)))
 
     return apply

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray as xr
-from examples import random_mdp
+from examples import contents, random_mdp
 from own_rules import Residual
 
 import gtdjax as gj
@@ -28,10 +28,6 @@ PROBLEM = random_mdp().problem
 
 def run(problem=PROBLEM, algorithm=ALGORITHMS, **options):
     return gj.simulate(problem, algorithm, **OPTIONS | options)
-
-
-def contents(folder):
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +65,7 @@ def test_a_lazy_result_reads_only_the_pieces_that_it_needs(stored, expected):
     lazy, pick = gj.load(stored, lazy=True), {"alpha": [2, 0], "seed": [3, 1], "step": slice(1, None, 2), "feature": 1}
     (stored / "pieces" / "0-0-2-0.nc").unlink()
     xr.testing.assert_identical(lazy.isel(pick).load(), expected.isel(pick))
-    with pytest.raises(ValueError, match=r"0-0-2-0\.nc cannot be read"):
+    with pytest.raises(ValueError, match=r"0-0-2-0\.nc is missing"):
         lazy.load()
 
 
@@ -77,7 +73,7 @@ def test_one_algorithm_loads_with_its_own_axes_and_a_large_result_loads_lazily(s
     own = gj.load(stored, algorithm="TD")
     assert own.rmsve.dims == ("alpha", "seed", "step")
     np.testing.assert_array_equal(own.rmsve, expected.rmsve.sel(algorithm="TD", lam=0))
-    monkeypatch.setattr("gtdjax.core.memory.available", lambda: 1000)
+    monkeypatch.setattr("gtdjax.core.resources.free_memory", lambda: 1000)
     assert not gj.load(stored).rmsve.variable._in_memory
 
 
@@ -109,7 +105,7 @@ def test_a_truncated_piece_is_reported_and_recomputed(stored, expected, updates)
     [
         ({"problem": PROBLEM.with_features(PROBLEM.features + np.eye(5, 3) * 1e-8)}, "problem"),
         ({"algorithm": ALGORITHMS | {"TD": gj.TD(ALPHA, lam=0.1)}}, "algorithm"),
-        ({"steps": 401}, "steps"),
+        ({"steps": 399, "window": (100, 400)}, "steps"),
         ({"record": ("theta",)}, "record"),
         ({"window": (99, 400), "seeds": 20}, "window"),
         ({"dtype": "float32"}, "dtype"),
@@ -235,14 +231,18 @@ from gtdjax.engine import runner
 from gtdjax.simulation import tasks
 tasks.CHECKPOINT_SECONDS = runner.CALL_SECONDS = 0.02
 algorithm = gj.GTDb(gj.axis("alpha", [0.001, 0.003]), eta=2, lam=0.5, theta_radius=2)
-def run(out):
-    problem = gj.problems.four_loops()
-    return gj.simulate(problem, algorithm, steps={steps}, seeds=6, window=(0, {steps}), tile=(1, 2), out=out)
+def run(out, algorithm=algorithm, parts=4):
+    steps = {steps} // 4 * parts
+    options = dict(steps=steps, seeds=6, at=parts, window=(0, steps), tile=(1, 2), out=out)
+    return gj.simulate(gj.problems.four_loops(), algorithm, **options)
 """
 
 
-def kill_repeatedly(folder, kills, steps):
+def kill_repeatedly(folder, kills, steps, growing):
     script, rng = STUDY.format(steps=steps), np.random.default_rng(0)
+    if growing:
+        smaller = f"run({str(folder)!r}, gj.GTDb(0.003, eta=2, lam=0.5, theta_radius=2), parts=1)"
+        subprocess.run([sys.executable, "-c", script + smaller], check=True, timeout=600)
     for _ in range(kills):
         before = {path: path.stat().st_mtime_ns for path in folder.glob("checkpoints/*.npz")}
         with subprocess.Popen([sys.executable, "-c", f"{script}\nrun({str(folder)!r})"]) as process:
@@ -253,7 +253,8 @@ def kill_repeatedly(folder, kills, steps):
             time.sleep(rng.uniform(0, 0.2))
             assert process.poll() is None, "the study ended before the kill"
             process.kill()
-    check = f"{script}\nassert run({str(folder)!r}).identical(run(None))"
+    comparison = "assert_allclose(*both, rtol=0, atol=1e-10)" if growing else "assert_identical(*both)"
+    check = f"{script}import xarray\nboth = run({str(folder)!r}), run(None)\nxarray.testing.{comparison}"
     subprocess.run([sys.executable, "-c", check], check=True, timeout=600)
 
 
@@ -264,13 +265,15 @@ def _changed(path, before):
         return True
 
 
-def test_a_killed_process_resumes_to_the_same_bits(tmp_path):
-    kill_repeatedly(tmp_path, kills=2, steps=3_000_000)
+@pytest.mark.parametrize("growing", [False, True])
+def test_a_killed_process_resumes_to_the_same_result(tmp_path, growing):
+    kill_repeatedly(tmp_path, kills=2, steps=3_000_000, growing=growing)
 
 
 @pytest.mark.slow
-def test_twenty_kills_at_random_moments_change_nothing(tmp_path):
-    kill_repeatedly(tmp_path, kills=20, steps=40_000_000)
+@pytest.mark.parametrize("growing", [False, True])
+def test_twenty_kills_at_random_moments_change_nothing(tmp_path, growing):
+    kill_repeatedly(tmp_path, kills=20, steps=40_000_000, growing=growing)
 
 
 def test_a_cluster_gives_the_same_result_and_survives_a_killed_worker(tmp_path, expected):
@@ -293,3 +296,15 @@ def test_a_cluster_gives_the_same_result_and_survives_a_killed_worker(tmp_path, 
             assert not running.done()
             os.kill(next(iter(client.run(os.getpid).values())), 9)
             xr.testing.assert_equal(running.result(timeout=300), long_run())
+
+        compare = partial(gj.compare.run, {"own": PROBLEM}, ALGORITHMS, seeds=3, record="rmsve")
+        xr.testing.assert_equal(compare(steps=200, at=2, client=client), compare(steps=200, at=2))
+        compare(steps=200, at=2, client=client, out=tmp_path / "tree")
+        grown = compare(steps=300, at=3, client=client, out=tmp_path / "tree")
+        for name, fresh in compare(steps=300, at=3)["own"].items():
+            xr.testing.assert_allclose(grown["own"][name].to_dataset(), fresh.to_dataset(), rtol=0, atol=1e-10)
+
+        client.run(exec, "import gtdjax; gtdjax.__version__ = '0.0.1'")
+        with pytest.raises(ValueError, match=r"the worker at .* has gtdjax 0\.0\.1 .* but the client has gtdjax"):
+            run(client=client, out=tmp_path / "never")
+        assert not (tmp_path / "never").exists()

@@ -1,9 +1,7 @@
-"""The simulations of a limit study, and where they are stored."""
+"""The simulations of a limit study."""
 
 import dataclasses
 import math
-import os
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -16,18 +14,16 @@ from gtdjax.core.sweeps import Sweep, select
 from gtdjax.engine.randomness import MAX_STEPS
 from gtdjax.problems.instances import read_seeds
 from gtdjax.problems.problem import Problem
-from gtdjax.rules.functions import has_user_code
 from gtdjax.rules.learner import Learner
 from gtdjax.simulation import experiment
 from gtdjax.simulation.experiment import Algorithms
+from gtdjax.simulation.placement import Simulation
 from gtdjax.simulation.request import Request, Seeds, read_levels
-from gtdjax.storage.fingerprints import fingerprint
-from gtdjax.storage.folder import Folder
 from gtdjax.theory.solution import Solution
 from gtdjax.theory.subject import Subject
 
 FIRST_STATISTICS = ("theta_mean", "theta_cov", "max_distance", "mean_squared_distance")
-"""Those of a stored study whose manifest names none."""
+"""Those of a study in format 1."""
 
 STATISTICS = (*FIRST_STATISTICS, "max_average_distance", "max_joint_distance", "theta_projected", "x_projected")
 MOST_CHOSEN_STEPS = 10**8
@@ -99,7 +95,7 @@ class Plan:
         times = _times(list(entrants.values()), burn_in, horizon)
         return cls(problem, entrants, *times, listed, levels, dtype)
 
-    def simulations(self, entrant: Entrant) -> list[tuple[Learner, Request]]:
+    def simulations(self, entrant: Entrant) -> list[Simulation]:
         found = []
         for cell in Sweep.of(entrant.alpha).cells():
             alpha = np.asarray(select(entrant.alpha, cell)).item()
@@ -112,44 +108,17 @@ class Plan:
                 statistics=self.statistics,
                 dtype=self.dtype,
             )
-            found.append((select(entrant.given, cell), request))
+            found.append(Simulation(self.problem, select(entrant.given, cell), request))
         return found
 
     @property
-    def all_simulations(self) -> list[tuple[Learner, Request]]:
+    def all_simulations(self) -> list[Simulation]:
         return [each for entrant in self.entrants.values() for each in self.simulations(entrant)]
-
-    @property
-    def updates(self) -> int:
-        return sum(Sweep.of(each).size * len(self.seeds) * request.steps for each, request in self.all_simulations)
 
     @property
     def description(self) -> str:
         named = self.entrants.items()
         return "; ".join(repr(each.bound) if name is None else f"{name}: {each.bound!r}" for name, each in named)
-
-    def stored_in(self, out: str | os.PathLike) -> tuple["Plan", list[Path]]:
-        """The plan with the statistics that the folder holds, and a folder for each simulation."""
-        folder = Folder(out)
-        if folder.manifest() is None and folder.plans():
-            raise folder.refuse("it is a simulation")
-        settings = {"burn_in": self.burn_in, "horizon": self.horizon, "parts": len(self.all_simulations)}
-        algorithms = (
-            self.entrants[None].bound
-            if None in self.entrants
-            else [(name, each.bound) for name, each in self.entrants.items()]
-        )
-        identity = fingerprint([(self.problem,), algorithms, settings])
-        description = {"problem": repr(self.problem), "algorithm": self.description, **settings}
-        details = {"identity": identity, "identity_omits_code": True, "statistics": self.statistics}
-        folder.add_manifest("limits", description | details)
-        manifest = folder.manifest() or {}
-        # Each part checks the users' code. An identity that includes it cannot be worked out again.
-        left_to_parts = has_user_code(algorithms) and "identity_omits_code" not in manifest
-        if not (description.items() <= manifest.items() if left_to_parts else manifest.get("identity") == identity):
-            raise folder.refuse("its problem, algorithm, burn_in or horizon differs")
-        plan = dataclasses.replace(self, statistics=tuple(manifest.get("statistics", FIRST_STATISTICS)))
-        return plan, [part.path for part in folder.parts(manifest)]
 
 
 def _times(entrants: list[Entrant], burn_in: float | None, horizon: float | None) -> tuple[float, float]:

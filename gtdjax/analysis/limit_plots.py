@@ -1,7 +1,6 @@
 """The figures of a limit study."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -25,6 +24,7 @@ def scaling(
     *,
     prediction: xr.Dataset | Mapping[str, xr.Dataset] | None = None,
     x: str = "alpha",
+    label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """A quantity of ``limits.study``, such as ``bias_norm`` or ``variance``, against a stepsize.
@@ -44,23 +44,23 @@ def scaling(
     if prediction is not None and not isinstance(prediction, xr.Dataset):
         prediction = datasets.joined(prediction, {})
     has_bounds = False
-    for cell, label, look in style.lines(values, along):
+    for cell, text, look in style.lines(ax, study, values, along, label=label):
         own = study.isel(cell)
         value, low, high = (style.shown(own[quantity + end]) for end in ("", "_low", "_high"))
         is_bound = (low == 0) & (high > 0) & (quantity == "bias_norm")
         is_open = np.isnan(high)
         is_infinite = np.isinf(own[quantity].values)
         places = own[along].values
-        marks: dict[str, Any] = look | {"linestyle": "none", "markersize": 4}
+        marks: style.Look = look | {"linestyle": "none", "markersize": 4}
         points = np.where(is_bound | is_open, np.nan, value)
         bars = [points - np.maximum(low, points / 10), high - points]
         drawn = ax.errorbar(places, points, bars, capsize=2, **marks)
-        entries.append((drawn[0], (label or "simulation") + _slope(own, quantity, along)))
+        entries.append((drawn[0], (text or "simulation") + _slope(own, quantity, along)))
         if prediction is not None and _has_cell(prediction, own):
             curve = _predicted(style.matching(prediction, own[quantity]), own, quantity)
             # A first-order prediction stays finite where the moment is not.
             curve = curve.where(~curve[along].isin(places[is_infinite])).sortby(along)
-            colour = look["color"] if label else "black"
+            colour = look["color"] if text else "black"
             ax.plot(curve[along], style.shown(curve), color=colour, linestyle="--", linewidth=1)
         if is_open.any():
             ax.plot(places[is_open], value[is_open], fillstyle="none", **marks)
@@ -81,7 +81,7 @@ def scaling(
         entries.append((INFINITE, "infinite"))
     if prediction is not None:
         entries.append((style.PREDICTION, "prediction"))
-    return style.finish(ax, style.title(x), style.title(quantity), entries)
+    return style.finish(ax, style.title(x), style.title(quantity), entries, beside=len(entries) > 3)
 
 
 def _has_cell(prediction: xr.Dataset, own: xr.Dataset) -> bool:
@@ -121,7 +121,9 @@ def _predicted(prediction: xr.Dataset, study: xr.Dataset, quantity: str) -> xr.D
     return choices[one_of("predicted quantity", quantity, choices)]
 
 
-def escape(study: xr.Dataset, quantity: str = "escape_probability", *, ax: Axes | None = None) -> Axes:
+def escape(
+    study: xr.Dataset, quantity: str = "escape_probability", *, label: str | None = None, ax: Axes | None = None
+) -> Axes:
     """An escape probability against ε, with its exact interval, on a scale that ends where one run escapes.
 
     A curve ends in a triangle on the lower edge, at the first ε from which no run escapes.
@@ -132,10 +134,10 @@ def escape(study: xr.Dataset, quantity: str = "escape_probability", *, ax: Axes 
     floor = 0.7 / study.attrs["seeds"]
     ax = style.axes_or_new(ax)
     entries = []
-    for cell, label, look in style.lines(values, "epsilon"):
+    for cell, text, look in style.lines(ax, study, values, "epsilon", label=label):
         value, low, high = (study[quantity + end].isel(cell).sortby("epsilon") for end in ("", "_low", "_high"))
         found = (end.where(value > 0) for end in (value, low.clip(min=floor), high))
-        entries.append((style.draw(ax, value.epsilon, found, look, False), label))
+        entries.append((style.draw(ax, value.epsilon, found, look, False), text))
         if 0 < (count := int((value > 0).sum())) < value.size:
             last = (value.epsilon[count - 1 : count + 1], [value[count - 1], floor])
             ax.plot(*last, ":v", color=look["color"], fillstyle="none", markevery=[1], clip_on=False)

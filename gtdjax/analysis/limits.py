@@ -1,10 +1,10 @@
 """Constant-stepsize limit studies (Theorems 3.2, 3.3, 3.5 and 4.3)."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,18 @@ import xarray as xr
 from numpy.typing import ArrayLike, DTypeLike
 
 from gtdjax.analysis import estimates, intervals, long_run, mixing
+from gtdjax.analysis.limit_folders import LimitFolder
 from gtdjax.analysis.limit_plans import Entrant, Plan
 from gtdjax.analysis.trends import extrapolate, scaling
 from gtdjax.core import datasets
 from gtdjax.core.sweeps import Sweep
 from gtdjax.engine import threads
 from gtdjax.problems.problem import Problem
-from gtdjax.simulation import cluster, simulate
-from gtdjax.simulation.experiment import Algorithms
+from gtdjax.simulation import cluster, in_memory, on_disk
+from gtdjax.simulation.experiment import Algorithms, Experiment
+from gtdjax.simulation.placement import Placement
 from gtdjax.simulation.request import Seeds
-from gtdjax.storage import files
+from gtdjax.storage import loading
 from gtdjax.storage.folder import Folder
 from gtdjax.theory.gaps import NotCovered
 from gtdjax.theory.gaussian import gaussian_of
@@ -29,7 +31,9 @@ from gtdjax.theory.solution import Solution
 
 __all__ = ["extrapolate", "scaling", "study"]
 
+CONFIDENCE = 0.95
 LEVELS_PER_DECADE = 8
+OF_ONE_PART = ("steps", "window", "fixed_stepsizes")
 
 
 def study(
@@ -40,7 +44,7 @@ def study(
     burn_in: float | None = None,
     horizon: float | None = None,
     epsilon: ArrayLike | None = None,
-    confidence: float = 0.95,
+    confidence: float = CONFIDENCE,
     dtype: DTypeLike = "float64",
     out: str | os.PathLike | None = None,
     client: cluster.Client | None = None,
@@ -69,23 +73,24 @@ def study(
     """
     confidence = intervals.read_confidence(confidence)
     plan = Plan.of(problem, algorithm, seeds, burn_in, horizon, epsilon, dtype)
-    folders: Sequence[os.PathLike | None] = [None] * len(plan.all_simulations)
-    if out is not None:
-        plan, folders = plan.stored_in(out)
-    with threads.progress_bar(progress) as bar:
-        bar.announce(plan.updates)
-        outcomes = [
-            simulate.run(problem, each, request, bar, folder, client, shard)
-            for (each, request), folder in zip(plan.all_simulations, folders, strict=True)
-        ]
-    parts = [part for part in outcomes if part is not None]
-    if len(parts) < len(outcomes):
-        return None
-    result = _analysed(plan, parts, confidence)
-    if out is not None:
-        files.write_dataset(Folder(out).path / "limits.nc", result)
-    if "mixing" in result.attrs:
+    result = run(plan, confidence, Placement.read(out, client, shard), progress)
+    if result is not None and "mixing" in result.attrs:
         warnings.warn(result.attrs["mixing"], stacklevel=2)
+    return result
+
+
+def run(plan: Plan, confidence: float, placement: Placement, progress: bool | None) -> xr.Dataset | None:
+    with threads.progress_bar(progress) as bar:
+        if placement.out is None:
+            experiments = [Experiment.plan(*each) for each in plan.all_simulations]
+            return _analysed(plan, in_memory.run(experiments, bar, placement.client), confidence)
+        stored = LimitFolder.of(Folder(placement.out), plan)
+        eager = dataclasses.replace(placement, lazy=False)
+        parts = on_disk.run(stored.plan.all_simulations, stored.parts, eager, bar, stored.begin)
+    if parts is None:
+        return None
+    result = _analysed(stored.plan, parts, confidence)
+    loading.save_analysis(stored.folder, result)
     return result
 
 
@@ -103,7 +108,7 @@ def _analysed(plan: Plan, parts: list[xr.Dataset], confidence: float) -> xr.Data
     else:
         axes = {str(name): each.subject.sweep.dims for name, each in plan.entrants.items()}
         result = datasets.joined({str(name): each for name, each in found.items()}, axes)
-    result.attrs |= {key: value for key, value in parts[0].attrs.items() if key not in ("steps", "window")}
+    result.attrs |= {key: value for key, value in parts[0].attrs.items() if key not in OF_ONE_PART}
     result.attrs |= {
         "algorithm": plan.description,
         "burn_in": plan.burn_in,

@@ -147,6 +147,6 @@ def storable(what: str, name: object, reserved: Iterable[str] = ()) -> str:
     if not name.isprintable():
         raise ValueError(f"{what} {name!r} holds a character that a stored result cannot; use printable ones")
     taken = sorted(set(reserved))
-    if name in taken or name.startswith(("_block_", "_setting_")):
+    if name in (*taken, "_state", "_healthy") or name.startswith(("_block_", "_setting_")):
         raise ValueError(f"{what} {name!r} clashes with a part of the result; the names taken are {', '.join(taken)}")
     return name

@@ -1,6 +1,6 @@
 """Refusing work that cannot fit in memory, before it starts."""
 
-import psutil
+from gtdjax.core import resources
 
 
 def format_bytes(count: float) -> str:
@@ -11,10 +11,6 @@ def format_bytes(count: float) -> str:
     return f"{count:,.0f} PB"
 
 
-def available() -> int:
-    return psutil.virtual_memory().available
-
-
 def require_memory(needed: float, what: str, remedy: str) -> None:
-    if needed > 2**26 and needed > (free := 0.8 * available()):
+    if needed > 2**26 and needed > (free := 0.8 * resources.free_memory()):
         raise ValueError(f"{what} needs {format_bytes(needed)} of memory, but {format_bytes(free)} is free; {remedy}")

@@ -1,10 +1,9 @@
 """The cores and devices at hand, and the tiling that suits them."""
 
-import os
-
 import jax
 import numpy as np
 
+from gtdjax.core.resources import cores
 from gtdjax.engine import tiling
 from gtdjax.engine.backends import Accelerator, FusedCpu
 from gtdjax.engine.job import Job
@@ -12,10 +11,6 @@ from gtdjax.engine.kernel import Plan
 from gtdjax.engine.randomness import BLOCK
 
 MAX_ACCELERATOR_RUNS = 2**22
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def workers(device: jax.Device | None = None) -> list[jax.Device]:
@@ -55,5 +50,5 @@ def tiling_for(job: Job, threads: int, platform: str, memory: int) -> tiling.Til
     if platform == "cpu":
         return tiling.for_cpu(job, threads)
     squares = sum(len(probe.dims) == 2 for probe in job.operands.finals.values())
-    numbers = 4 * (job.state_size + job.width * (5 + squares * job.width)) + job.scratch + 4 * BLOCK / job.sweep.size
+    numbers = 4 * (job.state_size + job.width * (5 + squares * job.width)) + job.scratch + 4 * BLOCK / len(job.settings)
     return tiling.for_accelerator(job, threads, int(np.clip(memory / 4 / (8 * numbers), 1, MAX_ACCELERATOR_RUNS)))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,8 @@ class Job:
     """``records`` are read at the ascending steps ``at``, and ``finals`` after the last step.
 
     ``width`` is the length of the iterates, from which tiles are sized. ``state_size`` counts a run's numbers.
+    ``chosen`` are the settings to run, as ascending flat indices into the sweep, if not all of them.
+    ``step_length`` is the mean number of transitions in a step, which is 1 unless a step is an episode.
     """
 
     source: Source
@@ -41,20 +44,29 @@ class Job:
     width: int
     state_size: int
     dtype: np.dtype
+    chosen: np.ndarray | None = None
+    step_length: float = 1.0
 
     @functools.cached_property
     def stops(self) -> np.ndarray:
         """The steps at which runs are inspected: ``at``, and the last."""
         return self.at if self.at.size and self.at[-1] == self.steps else np.append(self.at, self.steps)
 
+    @functools.cached_property
+    def settings(self) -> np.ndarray:
+        return np.arange(self.sweep.size) if self.chosen is None else self.chosen
+
     @property
     def updates(self) -> int:
-        return self.sweep.size * len(self.seeds) * self.steps
+        return len(self.settings) * len(self.seeds) * self.steps
 
     @property
     def compensated(self) -> bool:
         """Whether the iterates keep what rounding drops. Over fewer steps, it comes to less than 0.1% of them."""
-        return self.dtype == np.float32 and self.steps > 2**14
+        return self.dtype == np.float32 and self.steps * self.step_length > 2**14
+
+    def until(self, steps: int) -> "Job":
+        return dataclasses.replace(self, steps=steps, at=self.at[self.at <= steps])
 
     @property
     def scratch(self) -> int:
@@ -67,5 +79,14 @@ class Job:
         return self.sweep.only(Sweep.of(shared).dims).dims
 
     @functools.cached_property
-    def groups(self) -> int:
-        return self.sweep.only(self.group_dims).size
+    def group_of(self) -> np.ndarray:
+        """The group of each setting of the sweep."""
+        return self.sweep.cells_of(self.sweep.only(self.group_dims))
+
+    @functools.cached_property
+    def _group_sizes(self) -> Counter[int]:
+        return Counter(filter(None, np.bincount(self.group_of[self.settings]).tolist()))
+
+    def group_sizes(self, grouped: bool) -> Counter[int]:
+        """How many groups have each number of settings to run. Unless ``grouped``, all settings are one group."""
+        return self._group_sizes if grouped else Counter([len(self.settings)])

@@ -18,10 +18,12 @@ class Probe(Part):
     """``dims`` names the axes of one run's value.
 
     ``span`` says which iterates are folded into a total: none, those in the window, or those from its start onward.
+    If it ``needs_length``, the total depends on how long the window will be.
     """
 
     dims: ClassVar[tuple[str, ...]] = ()
     span: ClassVar[Span] = None
+    needs_length: ClassVar[bool] = False
 
     @property
     def scratch(self) -> int:
@@ -29,7 +31,7 @@ class Probe(Part):
         return 0
 
     def start(self, state: PyTree) -> PyTree:
-        """The total before any iterate."""
+        """The total before any iterate, which is all zeros."""
         return None
 
     def fold(self, total: PyTree, state: PyTree, count: Array) -> PyTree:

@@ -38,9 +38,9 @@ def philox(key: Array, counter: tuple[ArrayLike, ArrayLike, ArrayLike, ArrayLike
     return a << 32 | b
 
 
-def _bits(seed: Array, stream: Stream, block: ArrayLike, count: int = 1) -> Array:
-    """With the axes (step, draw)."""
-    return philox(seed, (jnp.arange(BLOCK)[:, None], block, int(stream), jnp.arange(count)[None]))
+def _bits(seed: Array, stream: Stream, block: ArrayLike, place: ArrayLike | None, draw: ArrayLike = 0) -> Array:
+    """Of the step at ``place`` in a block, or of all its steps."""
+    return philox(seed, (jnp.arange(BLOCK) if place is None else place, block, int(stream), draw))
 
 
 def _uniform(bits: Array) -> Array:
@@ -53,21 +53,21 @@ def first_bits(seed: Array) -> Array:
     return philox(seed, (0, 0, int(Stream.START), 0))
 
 
-def edge_bits(seed: Array, block: Array) -> Array:
-    """64 bits for each step of a block."""
-    return _bits(seed, Stream.EDGES, block)[:, 0]
+def edge_bits(seed: Array, block: Array, place: Array | None = None) -> Array:
+    """64 bits for each step of a block, or for the one at ``place``."""
+    return _bits(seed, Stream.EDGES, block, place)
 
 
 def state_bits(seed: Array, block: Array) -> Array:
     """64 more bits for each step of a block, for a state that is drawn afresh."""
-    return _bits(seed, Stream.STATES, block)[:, 0]
+    return _bits(seed, Stream.STATES, block, None)
 
 
-def reward_noise(seed: Array, block: Array) -> Array:
-    """A standard normal number for each step of a block."""
-    return 2**0.5 * lax.erf_inv(once(2 * _uniform(_bits(seed, Stream.REWARDS, block)[:, 0]) - 1))
+def reward_noise(seed: Array, block: Array, place: Array | None = None) -> Array:
+    """A standard normal number for each step of a block, or for the one at ``place``."""
+    return 2**0.5 * lax.erf_inv(once(2 * _uniform(_bits(seed, Stream.REWARDS, block, place)) - 1))
 
 
 def action_uniforms(seed: Array, block: Array, count: int) -> Array:
     """``count`` uniform numbers for each step of a block."""
-    return _uniform(_bits(seed, Stream.ACTIONS, block, count))
+    return _uniform(_bits(seed, Stream.ACTIONS, block, jnp.arange(BLOCK)[:, None], jnp.arange(count)[None]))

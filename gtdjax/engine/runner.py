@@ -13,6 +13,7 @@ import numpy as np
 from gtdjax.engine import compilation, operands, slow_paths
 from gtdjax.engine.job import Job
 from gtdjax.engine.kernel import Call, Plan
+from gtdjax.engine.packing import Packing
 from gtdjax.engine.tile import Readings, Run
 
 CALL_SECONDS = 0.2
@@ -22,21 +23,30 @@ FIRST_CALL_SECONDS = 0.02
 _compiling = threading.RLock()
 
 
-class Piece(NamedTuple):
-    """A box of tiles: some of the job's tiles of settings, on some of its seeds (by position)."""
+STATE = "_state"
+HEALTH = "_healthy"
+"""The names of what a run needs to go on: its last state in bytes, and whether it was healthy at each stop."""
 
-    setting_tiles: range
+
+class Piece(NamedTuple):
+    """Some of the job's settings, as ascending flat indices, on some of its seeds, by position."""
+
+    settings: np.ndarray
     seeds: range
 
 
 @dataclasses.dataclass
 class Cursor:
-    """How far a piece has come: whole tiles, and then the step and stops of those in ``runs``."""
+    """How far a piece has come: whole tiles, and then the step and stops of those in ``runs``.
+
+    Unless ``origin`` is −1, the other tiles go on from that step, at which the target holds their states.
+    """
 
     tiles: int = 0
     step: int = -1
     stops: int = 0
     runs: Run | None = None
+    origin: int = -1
 
 
 class Target(NamedTuple):
@@ -62,12 +72,10 @@ class Runner:
     def __init__(self, job: Job, plan: Plan) -> None:
         self.job = job
         self.tiling = plan.tiling
-        self.setting_tiles = plan.tiling.setting_tiles(job)
-        self._padded_settings = np.array([np.resize(tile, plan.tiling.settings) for tile in self.setting_tiles])
         structure, self._constant, self._varying = operands.split(job, plan.tiling)
         tables, source_tree = jax.tree.flatten(job.source)
         self._tables = [operands.in_precision(table, job.dtype) for table in tables]
-        first_tile = [leaf[0] for leaf in self._batch(np.zeros((1, 2), int))]
+        first_tile = [leaf.take(*self._lanes([(0, job.settings[:1])], 1))[0] for leaf in self._varying]
         self.signature = compilation.Signature(
             plan=plan,
             stops=len(job.stops),
@@ -81,6 +89,7 @@ class Runner:
         )
         with jax.enable_x64():
             self.program = compilation.program(self.signature)
+        self.packing = Packing(self.program.run, plan.tiling)
         self._prepared: dict[jax.Device, Prepared] = {}
         steps = max(job.steps, 1)
         self.tile_seconds = steps * plan.tiling.nanoseconds(job) * 1e-9 * plan.backend.relative_time
@@ -102,37 +111,31 @@ class Runner:
     def bytes_per_run(self) -> int:
         return sum(math.prod(shape) * self.dtype(name).itemsize for name, shape in self.shapes().items())
 
+    @property
+    def stored_bytes(self) -> int:
+        """Of one run, with what it needs to go on."""
+        return self.bytes_per_run + self.packing.size + math.ceil(len(self.job.stops) / 8)
+
     def allocate(self, *runs: int) -> dict[str, np.ndarray]:
         return {name: np.zeros(runs + shape, self.dtype(name)) for name, shape in self.shapes().items()}
 
+    def allocate_to_go_on(self, *runs: int) -> dict[str, np.ndarray]:
+        state = np.zeros((*runs, self.packing.size), np.uint8)
+        return {STATE: state, HEALTH: np.zeros((*runs, len(self.job.stops)), bool)}
+
     def pieces(self, tiles: int) -> list[Piece]:
         """Boxes of at most ``tiles`` tiles that cover the job."""
-        seeds, count = range(len(self.job.seeds)), len(self.setting_tiles)
+        seeds = range(len(self.job.seeds))
+        of_settings = self.tiling.setting_tiles(self.job, self.job.settings)
+        count = len(of_settings)
         across = math.ceil(count / math.ceil(count / tiles))
         down = max(1, tiles // count) * self.tiling.seeds
-        return [
-            Piece(range(count)[first : first + across], seeds[at : at + down])
-            for at in range(0, len(seeds), down)
-            for first in range(0, count, across)
-        ]
+        blocks = [np.sort(np.concatenate(of_settings[first : first + across])) for first in range(0, count, across)]
+        return [Piece(block, seeds[at : at + down]) for at in range(0, len(seeds), down) for block in blocks]
 
     def small_pieces(self, threads: int) -> list[Piece]:
         """Pieces of one call each where runs are short, and enough of them to keep the threads evenly busy."""
         return self.pieces(int(np.clip(self.tiling.count(self.job) // (4 * threads), 1, self.tiles_per_call)))
-
-    def settings(self, piece: Piece) -> np.ndarray:
-        """The piece's settings, in ascending order."""
-        return np.sort(np.concatenate([self.setting_tiles[index] for index in piece.setting_tiles]))
-
-    def piece_of(self, settings: np.ndarray, seeds: range) -> Piece:
-        """The piece that holds these settings."""
-        tiles = np.flatnonzero(np.isin(self._padded_settings[:, 0], settings))
-        piece = Piece(range(tiles[0], tiles[-1] + 1), seeds) if tiles.size else Piece(range(1), seeds)
-        if not np.array_equal(self.settings(piece), settings):
-            raise ValueError(
-                "this unfinished study was cut into pieces by another version of gtdjax; finish it with that"
-            )
-        return piece
 
     def executable(self, device: jax.Device) -> compilation.Executable:
         with _compiling, jax.enable_x64():
@@ -152,11 +155,15 @@ class Runner:
     def run(self, piece: Piece, target: Target, cursor: Cursor, device: jax.Device) -> Generator[int]:
         """Fill ``target`` from ``cursor`` on. After each call, move the cursor and yield the number of updates."""
         compiled, tables, constant, blank = self.prepare(device)
-        corners = [(seed, tile) for seed in piece.seeds[:: self.tiling.seeds] for tile in piece.setting_tiles]
+        of_settings = self.tiling.setting_tiles(self.job, piece.settings)
+        corners = [(seed, settings) for seed in piece.seeds[:: self.tiling.seeds] for settings in of_settings]
         while cursor.tiles < len(corners):
             tiles = corners[cursor.tiles : cursor.tiles + self.tiles_per_call]
+            lanes = self._lanes(tiles, piece.seeds.stop)
+            if cursor.step < 0 <= cursor.origin:
+                self._take_up(cursor, target, *lanes)
             call, reached = self._next_call(cursor, len(tiles))
-            batch = self._batch(np.resize(tiles, (self.program.plan.capacity, 2)))
+            batch = self._batch(*lanes)
             started = time.perf_counter()
             with jax.enable_x64():
                 runs, *readings = compiled(tables, constant, batch, blank if cursor.step < 0 else cursor.runs, call)
@@ -164,21 +171,37 @@ class Runner:
             step = int(call.stops.max())
             steps = step - max(cursor.step, 0)
             self._retime(steps * len(tiles), time.perf_counter() - started)
+            has_ended = reached.stop == len(self.job.stops)
+            if has_ended and STATE in target.arrays:
+                finals.values[STATE] = self.packing.pack(runs, len(tiles))
             count = 0
-            for index, (seed, tile) in enumerate(tiles):
+            for index, (seed, settings) in enumerate(tiles):
                 seeds = range(seed, min(seed + self.tiling.seeds, piece.seeds.stop))
-                self._store(target, self.setting_tiles[tile], seeds, cursor, reached, index, records, finals)
-                count += len(seeds) * len(self.setting_tiles[tile])
-            if reached.stop == len(self.job.stops):
+                self._store(target, settings, seeds, cursor, reached, index, records, finals)
+                count += len(seeds) * len(settings)
+            if has_ended:
                 cursor.tiles, cursor.step, cursor.stops, cursor.runs = cursor.tiles + len(tiles), -1, 0, None
             else:
                 cursor.step, cursor.stops, cursor.runs = step, reached.stop, runs
             yield count * steps
 
-    def _batch(self, corners: np.ndarray) -> tuple[np.ndarray, ...]:
-        # Lanes past the end of the job repeat other runs, and are dropped.
-        seeds = np.minimum(corners[:, :1] + np.arange(self.tiling.seeds), len(self.job.seeds) - 1)
-        return tuple(leaf.take(seeds, self._padded_settings[corners[:, 1]]) for leaf in self._varying)
+    def _lanes(self, tiles: list[tuple[int, np.ndarray]], end: int) -> tuple[np.ndarray, np.ndarray]:
+        """The seeds (tile, seed), all below ``end``, and the settings. Spare lanes repeat others, and are dropped."""
+        seeds = np.array([[first] for first, _ in tiles]) + np.arange(self.tiling.seeds)
+        return np.minimum(seeds, end - 1), np.array([np.resize(each, self.tiling.settings) for _, each in tiles])
+
+    def _at_capacity(self, tiles: np.ndarray) -> np.ndarray:
+        return np.resize(tiles, (self.program.plan.capacity, *tiles.shape[1:]))
+
+    def _batch(self, seeds: np.ndarray, settings: np.ndarray) -> tuple[np.ndarray, ...]:
+        return tuple(leaf.take(self._at_capacity(seeds), self._at_capacity(settings)) for leaf in self._varying)
+
+    def _take_up(self, cursor: Cursor, target: Target, seeds: np.ndarray, settings: np.ndarray) -> None:
+        """Put the cursor at its origin, with the states that the target holds for these tiles."""
+        packed = target.arrays[STATE][target.rows[settings][:, :, None], seeds[:, None] - target.first_seed]
+        cursor.runs = self.packing.unpack(self._at_capacity(packed))
+        cursor.step = cursor.origin
+        cursor.stops = int(np.searchsorted(self.job.stops, cursor.origin))
 
     def _next_call(self, cursor: Cursor, tiles: int) -> tuple[Call, range]:
         plan, stops = self.program.plan, self.job.stops
@@ -197,7 +220,7 @@ class Runner:
         if seconds < CALL_SECONDS:
             self._steps_per_call = max(self._steps_per_call, int(steps * min(4, CALL_SECONDS / seconds)))
         elif seconds > 3 * CALL_SECONDS:
-            self._steps_per_call = max(min(self._steps_per_call, steps) // 2, 256)
+            self._steps_per_call = max(min(self._steps_per_call, steps) // 2, math.ceil(256 / self.job.step_length))
 
     def _store(
         self,
@@ -216,6 +239,8 @@ class Runner:
         for name, values in records.values.items():
             target.arrays[name][(*runs, slice(kept.start, kept.stop))] = values[(*source, slice(len(kept)))]
         healthy = records.healthy[(*source, slice(len(reached)))]
+        if HEALTH in target.arrays:
+            target.arrays[HEALTH][(*runs, slice(reached.start, reached.stop))] = healthy
         if reached.stop == len(self.job.stops):
             for name, values in finals.values.items():
                 target.arrays[name][runs] = values[source]
@@ -223,10 +248,11 @@ class Runner:
         if cursor.step < 0:
             diverged_at[runs] = -1
         if reached and (not healthy.all() or diverged_at[runs].max() >= 0):
-            diverged_at[runs] = self._diverged_at(diverged_at[runs], np.asarray(healthy), reached)
+            stops = self.job.stops[reached.start : reached.stop]
+            diverged_at[runs] = unhealthy_since(diverged_at[runs], np.asarray(healthy), stops)
 
-    def _diverged_at(self, before: np.ndarray, healthy: np.ndarray, reached: range) -> np.ndarray:
-        """The stop since which a run has not been healthy. One that comes back has not diverged."""
-        since = np.where(healthy.any(-1), len(reached) - np.argmax(healthy[..., ::-1], -1), 0)
-        steps = np.append(self.job.stops[reached.start : reached.stop], -1)[since]
-        return np.where((since == 0) & (before >= 0), before, steps)
+
+def unhealthy_since(before: np.ndarray, healthy: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """The stop since which a run has not been healthy, or −1. One that comes back has not diverged."""
+    since = np.where(healthy.any(-1), len(stops) - np.argmax(healthy[..., ::-1], -1), 0)
+    return np.where((since == 0) & (before >= 0), before, np.append(stops, -1)[since])

@@ -119,6 +119,10 @@ class Walk(Source):
         return EdgeColumns(**taken, **{name: once(lookup(column, edge)) for name, column in others.items()})
 
     def step(self, learner: Observer, position: Position, state: PyTree, draw: EdgeDraw) -> tuple[Position, PyTree]:
+        following, transition = self.move(position, draw)
+        return following, learner.step(state, transition)
+
+    def move(self, position: Position, draw: EdgeDraw) -> tuple[Position, Transition]:
         edge, reward = once(self.next_edge(position.row, draw))
         taken = self._read(edge)
         following = self._position(taken.next_row)
@@ -133,7 +137,7 @@ class Walk(Source):
             taken.target,
             taken.next_interest,
         )
-        return following, learner.step(state, transition)
+        return following, transition
 
 
 class RandomWalk(Walk):
@@ -147,8 +151,11 @@ class RandomWalk(Walk):
         return self.alias.draw(lookup(self.start_rows, instance), randomness.first_bits(seed))
 
     def draw(self, learner: Observer | None, seed: Array, block: Array) -> EdgeDraw:
-        noise = None if self.reward_std is None else randomness.reward_noise(seed, block)
-        return randomness.edge_bits(seed, block), noise
+        return self.draw_at(seed, block, None)
+
+    def draw_at(self, seed: Array, block: Array, place: Array | None) -> EdgeDraw:
+        noise = None if self.reward_std is None else randomness.reward_noise(seed, block, place)
+        return randomness.edge_bits(seed, block, place), noise
 
     def next_edge(self, row: Array, draw: EdgeDraw) -> EdgeDraw:
         bits, noise = draw

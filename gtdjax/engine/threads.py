@@ -18,23 +18,15 @@ QUIET_SECONDS = 2.0
 
 
 class Bar(tqdm):
-    """A progress bar over updates, which may span several simulations."""
+    """A progress bar over updates."""
 
-    announced = 0
     asked_for = False
-
-    def announce(self, updates: int) -> None:
-        """Count updates that later calls of ``expect`` will bring, so that the time left covers them."""
-        self.total += updates
-        self.announced += updates
 
     def expect(self, updates: int) -> None:
         # A bar that was asked for waits until the arguments have been checked, and then shows however short the run.
         if self.asked_for:
             self.delay = 0.0
-        covered = min(updates, self.announced)
-        self.total += updates - covered
-        self.announced -= covered
+        self.total += updates
 
 
 def progress_bar(progress: bool | None, unit: str = " updates", leave: bool = True) -> Bar:

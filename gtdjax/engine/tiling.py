@@ -37,20 +37,27 @@ class Tiling:
         """Where seeds and settings stand among the axes of a tile's arrays."""
         return (-1, -2) if self.innermost == "seeds" else (-2, -1)
 
-    def setting_tiles(self, job: Job) -> list[np.ndarray]:
-        """The settings of each tile, as flat indices into the sweep."""
-        first = job.group_dims if self.grouped else ()
-        order = sorted(range(len(job.sweep.dims)), key=lambda index: job.sweep.dims[index] not in first)
-        groups = np.arange(job.sweep.size).reshape(job.sweep.shape).transpose(order)
-        groups = groups.reshape(job.sweep.only(first).size, -1)
+    def setting_tiles(self, job: Job, settings: np.ndarray) -> list[np.ndarray]:
+        """``settings``, which are ascending flat indices into the sweep, cut into tiles."""
+        groups = [settings]
+        if self.grouped and job.group_dims:
+            ordered = settings[np.argsort(job.group_of[settings], kind="stable")]
+            groups = np.split(ordered, np.flatnonzero(np.diff(job.group_of[ordered])) + 1)
         return [group[at : at + self.settings] for group in groups for at in range(0, len(group), self.settings)]
 
     def count(self, job: Job) -> int:
-        groups = job.groups if self.grouped else 1
-        return groups * math.ceil(job.sweep.size / groups / self.settings) * math.ceil(len(job.seeds) / self.seeds)
+        sizes = job.group_sizes(self.grouped).items()
+        across = sum(groups * math.ceil(size / self.settings) for size, groups in sizes)
+        return across * math.ceil(len(job.seeds) / self.seeds)
 
     def nanoseconds(self, job: Job) -> float:
-        """A model of the time of one step of one tile on a CPU core: a cost for each seed and one for each run."""
+        """A model of the time of one step of one tile on a CPU core."""
+        # All the seeds of a tile wait for the longest episode.
+        waiting = 1 + math.log(self.seeds) * (job.step_length > 1)
+        return job.step_length * waiting * self._per_transition(job)
+
+    def _per_transition(self, job: Job) -> float:
+        """A cost for each seed and one for each run."""
         d = job.width
         sharing = 1.0 if self.grouped or not job.group_dims else 1.4
         if not job.source.shares_trajectories:
@@ -71,7 +78,7 @@ def _cpu_candidates(job: Job) -> Iterator[Tiling]:
     fewest = MIN_LANES * 8 // job.dtype.itemsize
     yield Tiling(1, 1, grouped=True)
     for grouped in (True, False):
-        settings = job.sweep.size // (job.groups if grouped else 1)
+        settings = max(job.group_sizes(grouped))
         for most in sorted({lanes, max(lanes // 2, fewest), fewest}, reverse=True):
             yield Tiling(1, max(fewest, _even_split(settings, most, vector)), "settings", grouped)
         for most in (2 * fewest, fewest):
@@ -87,7 +94,8 @@ def for_cpu(job: Job, cores: int) -> Tiling:
 
 def for_accelerator(job: Job, devices: int, runs: int) -> Tiling:
     """As few tiles as give every device one, each of at most ``runs`` runs. Every step costs kernel launches."""
-    settings = _even_split(job.sweep.size, max(1, runs if len(job.seeds) >= devices else job.sweep.size // devices))
+    count = len(job.settings)
+    settings = _even_split(count, max(1, runs if len(job.seeds) >= devices else count // devices))
     settings = min(settings, runs)
     seeds = _even_split(len(job.seeds), max(1, min(runs // settings, math.ceil(len(job.seeds) / devices))))
     return Tiling(seeds, settings, "settings" if settings >= min(seeds, MIN_LANES) else "seeds")

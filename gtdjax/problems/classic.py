@@ -82,29 +82,34 @@ def boyan() -> Problem:
     )
 
 
-def random_walk(features: str = "tabular") -> Problem:
-    """An undiscounted walk on five states that pays −1 at the left exit and +1 at the right.
+def random_walk(features: str = "tabular", states: int = 5, right: float = 0.6) -> Problem:
+    """An undiscounted walk from the middle of an odd number of states. The left exit pays −1, and the right +1.
 
-    The behaviour is even and the target goes right with probability 0.6. ``features`` is ``"tabular"``,
-    ``"inverted"`` or ``"dependent"``.
+    The behaviour is even and the target goes ``right`` with the given probability. ``features`` is ``"tabular"``,
+    ``"inverted"`` or ``"dependent"``. Sutton and Barto's walk is ``random_walk(states=19, right=0.5)``.
     """
-    dependent = np.array([[1, 0, 0], [1, 1, 0], [1, 1, 1], [0, 1, 1], [0, 0, 1]])
+    if (states := whole("states", states, 5, 1001)) % 2 == 0:
+        raise ValueError(f"states must be odd, so that there is a middle one; got {states}")
+    right = plain_number("right", right, 0, 1, "[]")
+    middle = states // 2
+    dependent = np.tri(states, middle + 1) - np.tri(states, middle + 1, -middle - 1)
     choices = {
-        "tabular": np.eye(5),
-        "inverted": (1 - np.eye(5)) / 2,
+        "tabular": np.eye(states),
+        "inverted": (1 - np.eye(states)) / np.sqrt(states - 1),
         "dependent": dependent / np.sqrt(dependent.sum(1, keepdims=True)),
     }
-    moves = np.stack([np.eye(5, k=-1), np.eye(5, k=1)], axis=1)
-    exits = np.zeros((5, 2, 5))
-    exits[0, 0, 2], exits[4, 1, 2] = -1, 1
+    moves = np.stack([np.eye(states, k=-1), np.eye(states, k=1)], axis=1)
+    exits = np.zeros((states, 2, states))
+    exits[0, 0, middle] = -1
+    exits[-1, 1, middle] = 1
     return Problem.from_mdp(
         transitions=moves + np.abs(exits),
-        target=np.tile([0.4, 0.6], (5, 1)),
-        behavior=np.full((5, 2), 0.5),
+        target=np.tile([1 - right, right], (states, 1)),
+        behavior=np.full((states, 2), 0.5),
         rewards=exits,
         discount=moves,
         features=choices[one_of("features", features, choices)],
-        start=2,
+        start=middle,
         name="random_walk",
     )
 

@@ -48,6 +48,13 @@ def read_tables(folder: Any = ".", **sources: Any) -> dict[str, Any]:
     return sources | reader.tables | ({} if reader.listed_rewards is None else {"rewards": reader.listed_rewards})
 
 
+def place_of(folder: Path, source: str) -> tuple[Path, str | None]:
+    """The file, and the array in it if one is named."""
+    named = re.fullmatch(r"(.*?\.(?:npz|mat)):(.+)", source, re.IGNORECASE | re.DOTALL)
+    file, key = (source, None) if named is None else named.groups()
+    return folder / Path(file).expanduser(), key
+
+
 class _Reader:
     """The first table tells the number of states, which resolves the layouts of the others."""
 
@@ -62,8 +69,7 @@ class _Reader:
             if self.states is None and isinstance(source, list | np.ndarray) and len(source):
                 self.states = len(source)
             return
-        file, key = re.fullmatch(r"(.*?)(?:(?<=\.npz|\.mat):(.+))?", str(source), re.IGNORECASE | re.DOTALL).groups()  # type: ignore[union-attr]
-        path = self.folder / Path(file).expanduser()
+        path, key = place_of(self.folder, str(source))
         try:
             table = self._text(name, path, is_mdp) if path.suffix.lower() in TEXT_SUFFIXES else _binary(name, path, key)
             self.tables[name] = self._arranged(name, table)

@@ -49,6 +49,7 @@ LAST_VALUES: dict[str, tuple[str, Probe]] = {
     "final_eta": ("eta", measures.Scalar("eta")),
     "cycles": ("cycles", measures.Scalar("cycles")),
 }
+OF_EVERY_STEP = ("theta_projected", "x_projected", "trace_tail")
 
 
 class Catalogue:
@@ -68,6 +69,8 @@ class Catalogue:
                 one_of("record", name, self._record_builders)
         for name in self.statistics:
             one_of("statistic", name, self._statistic_builders)
+            if request.clock == "episode" and name in OF_EVERY_STEP:
+                raise ValueError(f"the statistic {name!r} is a share of the steps, so it needs steps, not episodes")
 
     @property
     def state_size(self) -> int:

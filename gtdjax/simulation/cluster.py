@@ -1,12 +1,16 @@
 """Running tasks on a Dask cluster. Workers send their results back, so they need no shared file system."""
 
 import collections
+import functools
+import hashlib
+import importlib.util
 import itertools
 import threading
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any, Protocol, runtime_checkable
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import numpy as np
@@ -28,6 +32,8 @@ class Client(Protocol):
 
     def submit(self, function: Callable[..., object], /, *arguments: object, **options: object) -> Any: ...
 
+    def run(self, function: Callable[[], str], /) -> dict[str, str]: ...
+
     def nthreads(self) -> dict[str, int]: ...
 
     def cancel(self, futures: list[object], /) -> None: ...
@@ -36,6 +42,33 @@ class Client(Protocol):
 def check_client(client: object) -> None:
     if not isinstance(client, Client):
         raise ValueError(f"client must be a dask.distributed.Client; got {repr(client)[:80]}")
+    for address, release in client.run(_release_finder()).items():
+        _require_release(release, _own_release(), f"the worker at {address}")
+
+
+def _release_finder() -> Callable[[], str]:
+    # A nested function travels with its code, so a worker that has another gtdjax, or none, can run it.
+    def release() -> str:
+        if importlib.util.find_spec("gtdjax") is None:
+            return "no gtdjax"
+        package = importlib.import_module("gtdjax")
+        root = Path(package.__path__[0])
+        sources = sorted(
+            path.read_text("utf-8") for path in root.rglob("*.py") if ".ipynb_checkpoints" not in path.parts
+        )
+        return f"gtdjax {package.__version__} (source {hashlib.sha256(''.join(sources).encode()).hexdigest()[:8]})"
+
+    return release
+
+
+@functools.cache
+def _own_release() -> str:
+    return _release_finder()()
+
+
+def _require_release(found: str, wanted: str, worker: str) -> None:
+    if found != wanted:
+        raise ValueError(f"{worker} has {found}, but the client has {wanted}; install the same one, and restart it")
 
 
 def _threads(client: Client) -> int:
@@ -64,10 +97,9 @@ def run(client: Client, todo: list[Task], bar: Bar) -> None:
     }
     queue, running, finished = collections.deque(todo), {}, as_completed()
 
-    def submit(task: Task, checkpoint: bytes | None, updates: int) -> None:
-        future = client.submit(
-            _advance, jobs[id(task.runner)], task.piece, checkpoint, key=f"gtdjax-piece-{uuid.uuid4()}"
-        )
+    def submit(task: Task, checkpoints: list[bytes], updates: int) -> None:
+        arguments = (jobs[id(task.runner)], task.piece, checkpoints, task.keeps_states)
+        future = client.submit(_advance, *arguments, key=f"gtdjax-piece-{uuid.uuid4()}")
         running[future] = task, updates
         finished.add(future)
 
@@ -75,12 +107,12 @@ def run(client: Client, todo: list[Task], bar: Bar) -> None:
         while queue or running:
             for _ in range(min(len(queue), TASKS_PER_THREAD * _threads(client) - len(running))):
                 task = queue.popleft()
-                submit(task, task.sink.checkpoint(), 0)
+                submit(task, list(task.sink.checkpoints()), 0)
             future = next(finished)
             (task, before), (outcome, updates) = running.pop(future), future.result()
             bar.update(updates - before)
             if isinstance(outcome, bytes):
-                submit(task, outcome, updates)
+                submit(task, [outcome], updates)
                 task.sink.keep(outcome)
             else:
                 task.sink.finish(outcome)
@@ -91,7 +123,7 @@ def run(client: Client, todo: list[Task], bar: Bar) -> None:
 class _Shipment:
     """A job on a worker. It compiles there, once for all the worker's threads."""
 
-    def __init__(self, job: Job, tiling: Tiling, code: tuple[str, str]) -> None:
+    def __init__(self, job: Job, tiling: Tiling, code: "_Code") -> None:
         self.job = job
         self.tiling = tiling
         self.code = code
@@ -106,9 +138,11 @@ class _Shipment:
             return self._runner
 
     def _checked_runner(self) -> Runner:
+        # This worker may have joined after the others were asked.
+        _require_release(_own_release(), self.code.gtdjax, "a worker")
         runner = Runner(self.job, devices.plan(self.job, devices.workers(), self.tiling))
-        release, digest = _code_of(runner)
-        if release == self.code[0] and digest != self.code[1]:
+        own = _code_of(runner)
+        if own.jax == self.code.jax and own.digest != self.code.digest:
             raise ValueError(
                 "a worker's copy of your code computes something else than the client's: a module that it imports, or "
                 "a global in one, differs. Restart the workers, and make any value that you change a field of the rule"
@@ -116,19 +150,30 @@ class _Shipment:
         return runner
 
 
-def _code_of(runner: Runner) -> tuple[str, str]:
-    """JAX's release, and the identity of a run. Identities can be compared only within a release."""
+class _Code(NamedTuple):
+    """The releases, and the identity of a run. Identities can be compared only within a release of JAX."""
+
+    gtdjax: str
+    jax: str
+    digest: str
+
+
+def _code_of(runner: Runner) -> _Code:
     with jax.enable_x64():
-        return jax.__version__, runner.program.blueprint.digest
+        return _Code(_own_release(), jax.__version__, runner.program.blueprint.digest)
 
 
 _compiling, _turns = threading.Lock(), itertools.count()
 
 
-def _advance(shipment: _Shipment, piece: Piece, checkpoint: bytes | None) -> tuple[dict[str, np.ndarray] | bytes, int]:
+def _advance(
+    shipment: _Shipment, piece: Piece, checkpoints: list[bytes], keeps_states: bool
+) -> tuple[dict[str, np.ndarray] | bytes, int]:
     """The finished arrays or a checkpoint, and the updates done so far."""
-    runner, workers = shipment.runner(), devices.workers()
-    progress, device = Progress.from_bytes(checkpoint, runner, piece), workers[next(_turns) % len(workers)]
+    runner = shipment.runner()
+    workers = devices.workers()
+    device = workers[next(_turns) % len(workers)]
+    progress = Progress.first_of(checkpoints, runner, piece, keeps_states)
     runner.prepare(device)
     started = time.monotonic()
     for _ in progress.advance(runner, piece, device):

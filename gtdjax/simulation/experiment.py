@@ -13,9 +13,10 @@ from gtdjax.core.checks import storable
 from gtdjax.core.memory import require_memory
 from gtdjax.core.parts import parts_in
 from gtdjax.core.sweeps import Sweep
+from gtdjax.engine import episodes
 from gtdjax.engine.job import Job, Operands
 from gtdjax.engine.lanes import Lanes
-from gtdjax.engine.sources import Source, source_of
+from gtdjax.engine.sources import RandomWalk, Source, source_of
 from gtdjax.problems.control import ControlProblem
 from gtdjax.problems.instances import Instances
 from gtdjax.problems.problem import Problem
@@ -59,19 +60,25 @@ class Experiment:
         kind = next(iter(given.values())).problem_type
         instances = Instances.of(problem, request.seeds, kind)
         catalogues = {name: Catalogue(instances, each.bind(instances), request) for name, each in given.items()}
+        settings = sum(own.size for own in sweeps.values())
         if in_memory:
             # A lower bound, checked before the theory is worked out for what may be a huge grid.
             first = next(iter(catalogues.values()))
             numbers = len(first.record) * len(request.at) + first.width
-            require_result_memory(len(given) * sweep.size, request, numbers * request.dtype.itemsize)
-        if sweep.size > MAX_SETTINGS:
-            raise ValueError(f"the axes span {sweep.size:,} settings; the limit is {MAX_SETTINGS:,}")
+            require_result_memory(settings, request, numbers * request.dtype.itemsize)
+        if settings > MAX_SETTINGS:
+            raise ValueError(f"the axes span {settings:,} settings; the limit is {MAX_SETTINGS:,}")
+        by_episode = request.clock == "episode"
+        step_length = max(map(episodes.mean_length, instances.problems)) if by_episode else 1.0
         for catalogue in catalogues.values():
-            _check_stepsizes(catalogue)
+            _check_stepsizes(catalogue, math.ceil(request.steps * step_length))
             if request.dtype == np.float32:
                 catalogue.model.check_float32()
         source = source or source_of(instances)
-        jobs = {name: _job(catalogues[name], source, sweep.only(sweeps[name].dims)) for name in given}
+        if by_episode:
+            assert isinstance(source, RandomWalk)
+            source = episodes.Episodes(source)
+        jobs = {name: _job(catalogues[name], source, sweep.only(sweeps[name].dims), step_length) for name in given}
         return cls(request, instances, sweep, given, catalogues, jobs)
 
     @property
@@ -107,7 +114,10 @@ def joined(sweeps: dict[str | None, Sweep]) -> Sweep:
     for name, sweep in sweeps.items():
         for dim, labels in sweep.axes.items():
             if not np.array_equal(axes.setdefault(dim, labels), labels):
-                raise ValueError(f"axis {dim!r} has other values in {name!r} than in an earlier algorithm; rename one")
+                raise ValueError(
+                    f"axis {dim!r} has other values in {name!r} than in an earlier algorithm; "
+                    "rename one, or use gtdjax.compare.run"
+                )
     return Sweep(axes)
 
 
@@ -117,12 +127,12 @@ def _stepsizes_in_lanes(algorithm: Learner, counts: np.ndarray) -> dict[str, jax
     return Lanes(counts.ndim).map(lambda one, count: one.stepsizes(count), algorithm, counts)
 
 
-def _check_stepsizes(catalogue: Catalogue) -> None:
+def _check_stepsizes(catalogue: Catalogue, steps: int) -> None:
     algorithm = catalogue.algorithm
     request = catalogue.request
     if request.dtype == np.float64 and not any(isinstance(part, Schedule) for part in parts_in(algorithm)):
         return
-    last = max(request.steps - 1, 0)
+    last = max(steps - 1, 0)
     sweep = Sweep.of(algorithm)
     counts = np.concatenate([np.linspace(0, last, 32), np.geomspace(1, last + 1, 32) - 1]).round().astype(np.int64)
     with jax.enable_x64():
@@ -142,7 +152,7 @@ def _check_stepsizes(catalogue: Catalogue) -> None:
             )
 
 
-def _job(catalogue: Catalogue, source: Source, sweep: Sweep) -> Job:
+def _job(catalogue: Catalogue, source: Source, sweep: Sweep, step_length: float) -> Job:
     request = catalogue.request
     shared = catalogue.instances.seeds is None
     operands = Operands(
@@ -166,4 +176,5 @@ def _job(catalogue: Catalogue, source: Source, sweep: Sweep) -> Job:
         width=catalogue.width,
         state_size=catalogue.state_size,
         dtype=request.dtype,
+        step_length=step_length,
     )

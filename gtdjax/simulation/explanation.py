@@ -82,7 +82,6 @@ def explain(
     problem: AnyProblem,
     algorithm: Algorithms,
     *,
-    steps: int,
     seeds: Seeds,
     device: jax.Device | None = None,
     **options: Unpack[Options],
@@ -93,7 +92,8 @@ def explain(
 
     Args:
         device: where to run, by default where ``simulate`` would. It may be a device that only compiles.
-        options: those keywords of ``simulate`` that shape a run, such as ``record``, ``window`` and ``dtype``.
+        options: those keywords of ``simulate`` that shape a run, ``steps`` or ``episodes`` among them, and
+            ``record``, ``window`` and ``dtype``.
 
     >>> import gtdjax as gj
     >>> explain(gj.problems.baird(), gj.GTDb(0.005, 0.05), steps=1000, seeds=64).path
@@ -101,11 +101,11 @@ def explain(
     """
     if device is not None and not hasattr(device, "platform"):
         raise ValueError(f"device must be a JAX device, such as jax.devices()[0]; got {device!r}")
-    experiment = Experiment.plan(problem, algorithm, Request.read(steps=steps, seeds=seeds, **options), in_memory=False)
+    experiment = Experiment.plan(problem, algorithm, Request.read(seeds=seeds, **options), in_memory=False)
     workers = devices.workers(device)
     tile = experiment.request.tile
     runners = {name: Runner(job, devices.plan(job, workers, tile)) for name, job in experiment.jobs.items()}
     # Labelling the result finds the names that clash.
-    results.frame(experiment, results.variables(runners), "")
+    results.frame(experiment, results.variables(runners, experiment.request), "")
     explained = {name: Explanation.of(runner, workers[0]) for name, runner in runners.items()}
     return explained[None] if None in explained else {str(name): each for name, each in explained.items()}

@@ -1,5 +1,6 @@
 """Running an experiment into arrays in memory."""
 
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,62 +8,77 @@ import xarray as xr
 
 from gtdjax.core import datasets
 from gtdjax.engine import devices, threads
+from gtdjax.engine.job import Job
 from gtdjax.engine.runner import Piece, Runner, Target
+from gtdjax.engine.tiling import Tiling
 from gtdjax.simulation import cluster, results, tasks
 from gtdjax.simulation.experiment import Experiment, require_result_memory
 
 
+def runner_for(job: Job, tile: Tiling | None, client: cluster.Client | None) -> Runner:
+    tiling = tile or (None if client is None else cluster.worker_tiling(client, job))
+    return Runner(job, devices.plan(job, devices.workers(), tiling))
+
+
 def runners_for(experiment: Experiment, client: cluster.Client | None = None) -> dict[str | None, Runner]:
-    runners = {}
-    workers = devices.workers()
-    for name, job in experiment.jobs.items():
-        tiling = experiment.request.tile or (None if client is None else cluster.worker_tiling(client, job))
-        runners[name] = Runner(job, devices.plan(job, workers, tiling))
-    return runners
+    return {name: runner_for(job, experiment.request.tile, client) for name, job in experiment.jobs.items()}
+
+
+def device_name(client: cluster.Client | None) -> str:
+    return devices.workers()[0].device_kind if client is None else "cluster"
 
 
 class _Into(NamedTuple):
     target: Target
-    settings: np.ndarray
     piece: Piece
 
-    def checkpoint(self) -> None:
-        return None
+    def checkpoints(self) -> Iterator[bytes]:
+        return iter(())
 
     def keep(self, checkpoint: bytes) -> None:
         return None
 
     def finish(self, arrays: dict[str, np.ndarray]) -> None:
+        settings, seeds = self.piece
         for name, values in arrays.items():
-            self.target.arrays[name][
-                self.target.rows[self.settings], self.piece.seeds.start : self.piece.seeds.stop
-            ] = values
+            self.target.arrays[name][settings, seeds.start : seeds.stop] = values
 
 
-def run(experiment: Experiment, bar: threads.Bar, client: cluster.Client | None = None) -> xr.Dataset:
-    runners = runners_for(experiment, client)
-    sweep = experiment.sweep
-    workers = devices.workers()
-    sizes = results.variables(runners)
-    runs = results.run_sizes(experiment)
-    first = next(iter(runners.values()))
-    frame = results.frame(experiment, sizes, workers[0].device_kind if client is None else "cluster")
-    require_result_memory(len(runners) * sweep.size, experiment.request, first.bytes_per_run)
-    arrays = first.allocate(len(runners), sweep.size, len(experiment.request.seeds))
-    bar.expect(experiment.updates)
-    for index, runner in enumerate(runners.values()):
-        # An algorithm that lacks some axes runs once, at their first values, and is copied along them.
-        cells = sweep.cells_of(runner.job.sweep)
-        target = Target({name: array[index] for name, array in arrays.items()}, np.unique(cells, return_index=True)[1])
-        if client is None:
-            threads.fill(runner, target, workers, bar)
-        else:
-            todo = [
-                tasks.Task(runner, piece, _Into(target, runner.settings(piece), piece)) for piece in tasks.cut(runner)
-            ]
-            cluster.run(client, todo, bar)
-        for row in np.setdiff1d(np.arange(sweep.size), target.rows):
-            for array in target.arrays.values():
-                array[row] = array[target.rows[cells[row]]]
-    shaped = {name: array.reshape(*runs.values(), *array.shape[3:]) for name, array in arrays.items()}
-    return datasets.filled(frame, runs, sizes, shaped)
+def run(experiments: Sequence[Experiment], bar: threads.Bar, client: cluster.Client | None = None) -> list[xr.Dataset]:
+    """All of them are checked before any is run."""
+    runners = [runners_for(experiment, client) for experiment in experiments]
+    sizes = [results.variables(own, each.request) for own, each in zip(runners, experiments, strict=True)]
+    frames = [results.frame(each, own, device_name(client)) for each, own in zip(experiments, sizes, strict=True)]
+    every = [runner for own in runners for runner in own.values()]
+    settings = sum(runner.job.sweep.size for runner in every)
+    bytes_per_run = sum(runner.job.sweep.size * runner.bytes_per_run for runner in every) // settings
+    require_result_memory(settings, experiments[0].request, bytes_per_run)
+    bar.expect(sum(experiment.updates for experiment in experiments))
+    arrays = dict(zip(every, _filled(every, bar, client), strict=True))
+    return [
+        datasets.filled(
+            frame,
+            {name: runner.job.sweep.dims for name, runner in own.items()},
+            own_sizes,
+            {name: arrays[runner] for name, runner in own.items()},
+        )
+        for frame, own, own_sizes in zip(frames, runners, sizes, strict=True)
+    ]
+
+
+def _filled(runners: list[Runner], bar: threads.Bar, client: cluster.Client | None) -> Iterator[dict[str, np.ndarray]]:
+    """The arrays of each, with the axes (its sweep's, seed, …)."""
+    grids = [runner.job.sweep for runner in runners]
+    targets = [
+        Target(runner.allocate(grid.size, len(runner.job.seeds)), np.arange(grid.size))
+        for runner, grid in zip(runners, grids, strict=True)
+    ]
+    pairs = list(zip(runners, targets, strict=True))
+    if client is None:
+        for runner, target in pairs:
+            threads.fill(runner, target, devices.workers(), bar)
+    else:
+        todo = [tasks.Task(runner, piece, _Into(into, piece)) for runner, into in pairs for piece in tasks.cut(runner)]
+        cluster.run(client, todo, bar)
+    for grid, target in zip(grids, targets, strict=True):
+        yield {name: array.reshape(*grid.shape, *array.shape[1:]) for name, array in target.arrays.items()}

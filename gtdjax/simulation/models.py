@@ -16,6 +16,7 @@ from gtdjax.rules.learner import Learner
 from gtdjax.simulation import measures, statistics
 from gtdjax.simulation.divergence import Bounded
 from gtdjax.simulation.request import DEFAULT_RECORD, DEFAULT_STATISTICS, Request
+from gtdjax.theory.basis import unweighted_error_map
 from gtdjax.theory.gaps import NotCovered
 from gtdjax.theory.solution import Solution
 from gtdjax.theory.subject import Subject
@@ -122,6 +123,10 @@ class TableModel(Model):
     def rmsve(self) -> measures.Error:
         return measures.Error(measures.Affine.of(self.solution.value_error_map))
 
+    def unweighted_rmsve(self) -> measures.Error:
+        maps = self.instances.sweep().stack(map(unweighted_error_map, self.instances.problems), "component", "feature")
+        return measures.Error(measures.Affine.of(maps))
+
     def distance(self) -> measures.Distance:
         target, self._objectives["distance"] = self._target
         return measures.Distance.to(target)
@@ -137,6 +142,7 @@ class TableModel(Model):
         return {
             "rmspbe": self.rmspbe,
             "rmsve": self.rmsve,
+            "unweighted_rmsve": self.unweighted_rmsve,
             "objective": lambda: measures.Objective(self.rmspbe(), self.subject.description.iterates.regularizer),
             "distance": self.distance,
             "tracking_error": self.tracking_error,
@@ -155,6 +161,7 @@ class TableModel(Model):
             "max_average_distance": lambda: statistics.LargestOfAverage(self.distance(), as_leaf(np.int64(half))),
             "mean_squared_distance": lambda: statistics.Mean(measures.Squared(self.distance())),
             "mean_rmsve": lambda: statistics.Mean(self.rmsve()),
+            "mean_unweighted_rmsve": lambda: statistics.Mean(self.unweighted_rmsve()),
             "mean_rmspbe": lambda: statistics.Mean(self.rmspbe()),
             "mean_tracking_error": lambda: statistics.Mean(self.tracking_error()),
             "time_within": lambda: statistics.TimeWithin(self.distance(), option("epsilon", "time_within")),

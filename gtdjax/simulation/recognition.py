@@ -1,164 +1,99 @@
-"""Whether a stored plan belongs to an experiment: the same settings, and users' code that computes the same.
+"""Whether a stored plan is a part of an experiment: the same problem and records, and some of its settings."""
 
-Code is known by the digest of its trace. Another release of JAX traces the same code otherwise, and a callback
-cannot be traced into. There the code is run on fixed inputs, and its outputs are compared.
-"""
-
+import dataclasses
 import functools
-import importlib.metadata
-from typing import TypedDict
 
-import jax
 import numpy as np
-from jax import Array, lax
-from jaxtyping import PyTree
+import xarray as xr
 
-import gtdjax
-from gtdjax.core import callbacks, jaxprs
-from gtdjax.core.identity import digest_in
-from gtdjax.core.parts import parts_in
-from gtdjax.core.sweeps import Sweep, select
 from gtdjax.engine.job import Job
-from gtdjax.rules import cues
-from gtdjax.rules.functions import Function
-from gtdjax.rules.learner import Learner
+from gtdjax.simulation import code_checks
 from gtdjax.simulation.experiment import Experiment
-from gtdjax.simulation.user_records import UserMeasure
-from gtdjax.storage.fingerprints import fingerprint
+from gtdjax.storage.fingerprints import fingerprint, setting_keys
+from gtdjax.storage.plans import AlgorithmPlan, StoredPlan, positions
+from gtdjax.storage.seals import Json
 
-RUNS = 48
-STEPS = 4
-SCHEDULE_POINTS = 4096
-TOLERANCE = 1e-9
+FIXED = frozenset(("problem", "record", "statistics", "dtype", "episodes"))
+"""The parts in which a study cannot grow."""
 
-
-class StoredCode(TypedDict):
-    """By part of the study: the digests of its code, and a (projection, norm) pair for each of its fixed outputs."""
-
-    releases: dict[str, str]
-    digests: dict[str, list[str]]
-    outputs: dict[str, list[list[float]]]
+ESTIMATE = "the estimate of the optimum from which its errors are measured"
 
 
-def settings(experiment: Experiment) -> dict[str, str]:
-    """A fingerprint of each part of the study, apart from users' code."""
-    request = experiment.request
-    catalogue = next(iter(experiment.catalogues.values()))
-    records = next(iter(experiment.jobs.values())).operands.records
-    parts = {
-        "problem": experiment.instances.problems,
-        "algorithm": [(name, each.algorithm, None) for name, each in experiment.catalogues.items()],
-        "axes": list(experiment.sweep.axes.items()),
-        "steps": request.steps,
-        "record": {name: function and records[name] for name, function in catalogue.record.items()},
-        "at": request.at,
-        "window": request.window,
-        "statistics": [sorted(catalogue.statistics), request.epsilon, request.segment, request.thresholds],
-        "dtype": request.dtype.name,
-    }
-    return {name: fingerprint(part) for name, part in parts.items()}
+@dataclasses.dataclass(frozen=True)
+class Recognition:
+    experiment: Experiment
 
-
-def code_keys(experiment: Experiment) -> dict[str, list[str]]:
-    """The identity of each piece of users' code, for the parts of the study that have any."""
-    jobs = experiment.jobs.values()
-    trees = {"algorithm": [job.operands.algorithm for job in jobs], "record": [_own_records(job) for job in jobs]}
-    keys = {
-        name: [
-            key
-            for part in parts_in(tree)
-            if (key := part.code.identity if isinstance(part, Function) else part.code_identity) is not None
-        ]
-        for name, tree in trees.items()
-    }
-    return {name: each for name, each in keys.items() if each}
-
-
-@functools.cache
-def releases() -> dict[str, str]:
-    """Of the libraries whose code is in a trace."""
-    return {"gtdjax": gtdjax.__version__, **{name: importlib.metadata.version(name) for name in ("jax", "optax")}}
-
-
-def code_of(experiment: Experiment) -> StoredCode | None:
-    if not (keys := code_keys(experiment)):
-        return None
-    digests = {name: list(map(digest_in, each)) for name, each in keys.items()}
-    outputs = _fixed_outputs(experiment)
-    return StoredCode(releases=releases(), digests=digests, outputs={name: outputs[name].tolist() for name in keys})
-
-
-def changed_code(stored: StoredCode, experiment: Experiment) -> list[str]:
-    """The parts of the study whose code no longer computes what it did."""
-    keys = code_keys(experiment)
-    outputs = functools.cache(lambda: _fixed_outputs(experiment))
-
-    def is_same(name: str) -> bool:
-        if name not in keys or name not in stored["digests"]:
-            return False
-        if keys[name] == stored["digests"][name]:
-            return True
-        # Fixed inputs can miss a change, so they do not overrule a digest that the same libraries made.
-        if stored["releases"] == releases() and list(map(digest_in, keys[name])) != stored["digests"][name]:
-            return False
-        return _agree(np.array(stored["outputs"][name]), outputs()[name])
-
-    return [name for name in sorted({*keys, *stored["digests"]}) if not is_same(name)]
-
-
-def _own_records(job: Job) -> dict[str, UserMeasure]:
-    return {name: probe for name, probe in sorted(job.operands.records.items()) if isinstance(probe, UserMeasure)}
-
-
-def _agree(stored: np.ndarray, found: np.ndarray) -> bool:
-    if stored.shape != found.shape or not np.array_equal(np.isfinite(stored), np.isfinite(found)):
-        return False
-    finite = np.isfinite(stored).all(1)
-    return bool((np.abs(stored[finite] - found[finite]) <= TOLERANCE * stored[finite, 1:]).all())
-
-
-def _fixed_outputs(experiment: Experiment) -> dict[str, np.ndarray]:
-    of_jobs = [_rehearsed(job, experiment) for job in experiment.jobs.values()]
-    return {name: np.concatenate([each[name] for each in of_jobs]) for name in ("algorithm", "record")}
-
-
-def _rehearsed(job: Job, experiment: Experiment) -> dict[str, np.ndarray]:
-    """A few steps of a few runs, each at another of the settings."""
-    code = (job.operands.algorithm, _own_records(job))
-    sweep = Sweep.of(code)
-    # A prime stride reaches every value of every short axis.
-    cells = (np.unravel_index(run * 7919 % sweep.size, sweep.shape) for run in range(RUNS))
-    chosen = (select(code, dict(zip(sweep.dims, map(int, cell), strict=True))) for cell in cells)
-    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *chosen)
-    inputs = cues.fixed(experiment.instances.first, job.steps, RUNS, STEPS)
-    counts = np.linspace(0, job.steps, SCHEDULE_POINTS).astype(np.int64)
-    with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
-        outputs = jax.device_get(_rehearse(stacked, inputs, counts))
-    return {name: _summary(arrays) for name, arrays in outputs.items()}
-
-
-@functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
-def _rehearse(code: tuple[Learner, dict[str, UserMeasure]], inputs: cues.Cue, counts: Array) -> dict[str, list[Array]]:
-    def one_run(arguments: tuple[tuple[Learner, dict[str, UserMeasure]], cues.Cue]) -> dict[str, list[Array]]:
-        (learner, records), steps = arguments
-        first = learner.begin(jax.tree.map(lambda column: column[0], steps))
-        last, others = lax.scan(learner.rehearse, first, steps)
-        rates = lax.map(learner.stepsizes, counts)
-        return {
-            "algorithm": jax.tree.leaves((learner.watched(last), others, rates)),
-            "record": [record(last) for record in records.values()],
+    @functools.cached_property
+    def parts(self) -> dict[str, str]:
+        """A fingerprint of each part of the study, apart from users' code."""
+        experiment = self.experiment
+        request = experiment.request
+        catalogue = next(iter(experiment.catalogues.values()))
+        records = next(iter(experiment.jobs.values())).operands.records
+        parts = {
+            "problem": experiment.instances.problems,
+            "algorithm": [(name, each.algorithm, None) for name, each in experiment.catalogues.items()],
+            "axes": list(experiment.sweep.axes.items()),
+            "steps": request.steps,
+            "record": {name: function and records[name] for name, function in catalogue.record.items()},
+            "at": request.at,
+            "window": request.window,
+            "statistics": [sorted(catalogue.statistics), request.epsilon, request.segment, request.thresholds],
+            "dtype": request.dtype.name,
         }
+        fingerprints = {name: fingerprint(part) for name, part in parts.items()}
+        return fingerprints | ({"episodes": "counted"} if request.clock == "episode" else {})
 
-    traced = callbacks.widened(jaxprs.trace(functools.partial(lax.map, one_run), (code, inputs)))
-    return traced.unflatten(jax.core.eval_jaxpr(*jaxprs.opened(traced.jaxpr), *jax.tree.leaves((code, inputs))))
+    def changed_parts(self, plan: StoredPlan) -> list[str]:
+        return [name for name in self.parts | plan.identity if self.parts.get(name) != plan.identity.get(name)]
+
+    @functools.cached_property
+    def keys(self) -> dict[str | None, np.ndarray]:
+        return {name: setting_keys(job.operands.algorithm, job.sweep) for name, job in self.experiment.jobs.items()}
+
+    def behaviour(self, name: str | None) -> Json:
+        """What tells an algorithm's code and its estimated optimum, at a sample of its settings."""
+        job = self.experiment.jobs[name]
+        cells = _cells(job, np.arange(job.sweep.size))
+        code = code_checks.code_of(code_checks.Trial(job, self.experiment.instances, cells, job.steps))
+        return {"code": code, "optima": self._optima(name, cells).tolist()}
+
+    def difference(self, name: str | None, plan: StoredPlan, stored: AlgorithmPlan) -> tuple[str, str] | None:
+        """None if the algorithm has all the stored settings, and computes the same at them. Else: in what, and how."""
+        job = self.experiment.jobs[name]
+        places = positions(stored.keys, self.keys[name])
+        label = stored.name or type(job.operands.algorithm).__name__
+        if (places < 0).any():
+            index = np.unravel_index(np.argmax(places < 0), [plan.frame.sizes[dim] for dim in stored.axes] or 1)
+            first = ", ".join(
+                f"{dim} = {plan.frame[dim].values[at]:g}" for dim, at in zip(stored.axes, index, strict=False)
+            )
+            count = f"{np.sum(places < 0):,} of its {len(places):,} settings of {label}, such as that at {first}"
+            return "algorithm", f"This one lacks {count if first else f'its setting of {label}'}"
+        cells = _cells(job, places)
+        trial = code_checks.Trial(job, self.experiment.instances, cells, plan.steps)
+        if changed := code_checks.changed_code(stored.behaviour["code"], trial):
+            return " and ".join(changed), f"The code of {label if 'algorithm' in changed else 'a record'} has changed"
+        if not is_same_estimate(np.array(stored.behaviour["optima"]), self._optima(name, cells)):
+            return ESTIMATE, "This release makes it otherwise"
+        return None
+
+    def _optima(self, name: str | None, cells: list[dict[str, int]]) -> np.ndarray:
+        optimum = self.experiment.catalogues[name].model.reference_values().get("theta_opt")
+        if optimum is None:
+            return np.zeros(0)
+        return np.array([optimum.variable.isel(cell, missing_dims="ignore").values for cell in cells[:8]])
 
 
-def _summary(arrays: list[PyTree]) -> np.ndarray:
-    """A fixed projection and the norm of each run's row of each array."""
-    pairs = [np.zeros((0, 2))]
-    for array in arrays:
-        rows = np.asarray(array, float).reshape(RUNS, -1)
-        direction = np.cos(np.arange(1, rows.shape[1] + 1)) / np.sqrt(max(rows.shape[1], 1))
-        with np.errstate(all="ignore"):
-            pairs.append(np.column_stack([rows @ direction, np.linalg.norm(rows, axis=1)]))
-    return np.concatenate(pairs)
+def is_same_estimate(stored: np.ndarray | xr.DataArray, found: np.ndarray | xr.Variable) -> bool:
+    return stored.shape == found.shape and np.allclose(stored, found, rtol=1e-6, atol=1e-9, equal_nan=True)
+
+
+def _cells(job: Job, settings: np.ndarray) -> list[dict[str, int]]:
+    """A sample of ``settings``, each with a seed."""
+    cells = []
+    for run in range(code_checks.RUNS):
+        # A prime stride reaches every value of every short axis.
+        index = np.unravel_index(settings[run * 7919 % len(settings)], job.sweep.shape or 1)
+        cells.append(dict(zip(job.sweep.dims, map(int, index), strict=False)) | {"seed": run % len(job.seeds)})
+    return cells

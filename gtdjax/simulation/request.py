@@ -30,6 +30,8 @@ Record: TypeAlias = str | UserFunction | Mapping[str, UserFunction | str]
 class Options(TypedDict, total=False):
     """The keywords of ``simulate`` that shape a run."""
 
+    steps: int
+    episodes: int
     record: Record | Iterable[Record]
     at: ArrayLike
     window: tuple[int, int] | None
@@ -46,6 +48,7 @@ class Request:
     """``record`` maps names to users' functions, or to None for the built-in ones.
 
     ``record`` and ``statistics`` are None where the defaults apply, which depend on the kind of problem.
+    If the ``clock`` is "episode", then ``steps``, ``at`` and ``window`` count episodes.
     """
 
     steps: int
@@ -59,13 +62,15 @@ class Request:
     segment: int | None
     thresholds: np.ndarray
     tile: Tiling | None
+    clock: str = "step"
     blow_up: float = BLOW_UP
 
     @classmethod
     def read(
         cls,
         *,
-        steps: int,
+        steps: int | None = None,
+        episodes: int | None = None,
         seeds: Seeds,
         record: Record | Iterable[Record] = DEFAULT_RECORD,
         at: ArrayLike = DEFAULT_AT,
@@ -77,7 +82,10 @@ class Request:
         thresholds: ArrayLike | None = None,
         tile: tuple[int, int] | Tiling | None = None,
     ) -> "Request":
-        steps = whole("steps", steps, 0, MAX_STEPS)
+        if (steps is None) == (episodes is None):
+            raise ValueError(f"give one of steps and episodes; got {'neither' if steps is None else 'both'}")
+        clock = "step" if episodes is None else "episode"
+        steps = whole(f"{clock}s", episodes if steps is None else steps, 0, MAX_STEPS)
         records = None if record is DEFAULT_RECORD else _read_record(record)
         window = None if window is None else _read_window(window, steps)
         names = None if statistics is DEFAULT_STATISTICS else tuple(dict.fromkeys(_listed("statistics", statistics)))
@@ -95,6 +103,7 @@ class Request:
             segment=None if segment is None else whole("segment", segment, 1, window and window[1] - window[0]),
             thresholds=DEFAULT_THRESHOLDS if thresholds is None else read_levels("thresholds", thresholds),
             tile=_read_tile(tile),
+            clock=clock,
         )
 
     def required(self, option: str, statistic: str) -> Any:

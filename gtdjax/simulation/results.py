@@ -11,8 +11,11 @@ from gtdjax.core.checks import storable
 from gtdjax.core.datasets import Sizes, across_algorithms
 from gtdjax.core.sweeps import RESERVED_NAMES
 from gtdjax.engine.runner import Runner
+from gtdjax.rules.learner import Learner
 from gtdjax.simulation.experiment import Experiment
-from gtdjax.simulation.request import RESULT_NAMES
+from gtdjax.simulation.request import RESULT_NAMES, Request
+
+STEPSIZES = ("alpha", "beta", "stepsize", "actor_stepsize")
 
 
 @functools.cache
@@ -21,7 +24,7 @@ def versions() -> dict[str, str]:
     return {"gtdjax_version": gtdjax.__version__, **libraries}
 
 
-def variables(runners: dict[str | None, Runner]) -> Sizes:
+def variables(runners: dict[str | None, Runner], request: Request) -> Sizes:
     """For each result of one run, the size of each of its dimensions."""
     first, *others = runners.values()
     if any(other.shapes() != first.shapes() for other in others):
@@ -32,18 +35,11 @@ def variables(runners: dict[str | None, Runner]) -> Sizes:
     sizes = {}
     for name, shape in first.shapes().items():
         probe = operands.records.get(name) or operands.finals.get(name)
-        dims = (*(["step"] if name in operands.records else []), *(probe.dims if probe else ()))
+        dims = (*([request.clock] if name in operands.records else []), *(probe.dims if probe else ()))
         # The axes of a user's array are named after it.
         extra = [f"{name}_{index}" for index in range(len(shape) - len(dims))]
         sizes[name] = dict(zip((*dims, *extra), shape, strict=True))
     return sizes
-
-
-def run_sizes(experiment: Experiment) -> dict[str, int]:
-    """The dimensions that tell runs apart."""
-    named = {} if None in experiment.given else {"algorithm": len(experiment.given)}
-    sweep = experiment.sweep
-    return named | dict(zip(sweep.dims, sweep.shape, strict=True)) | {"seed": len(experiment.request.seeds)}
 
 
 def frame(experiment: Experiment, sizes: Sizes, device: str) -> xr.Dataset:
@@ -57,7 +53,7 @@ def frame(experiment: Experiment, sizes: Sizes, device: str) -> xr.Dataset:
         storable("the record name", name, (*dims, *references))
     coords: dict[str, object] = {} if None in experiment.given else {"algorithm": list(experiment.given)}
     coords |= experiment.sweep.axes | {"seed": request.seeds}
-    levels = {"step": request.at, "epsilon": request.epsilon, "threshold": request.thresholds}
+    levels = {request.clock: request.at, "epsilon": request.epsilon, "threshold": request.thresholds}
     coords |= {dim: labels for dim, labels in levels.items() if dim in dims}
     for name, value in _hyperparameters(experiment).items():
         repeats_axis = name in experiment.sweep.axes and _same(value, xr.Variable(name, coords[name]))
@@ -86,6 +82,14 @@ def _hyperparameters(experiment: Experiment) -> dict[str, xr.Variable]:
     return across_algorithms(swept)
 
 
+def _fixed_stepsizes(algorithm: Learner) -> dict[str, float]:
+    """Those that are one number, and so are no coordinate."""
+    given = {name: getattr(algorithm, name, None) for name in STEPSIZES}
+    fixed = {name: value for name, value in given.items() if isinstance(value, float)}
+    eta = getattr(algorithm, "eta", None)
+    return fixed | ({"beta": fixed["alpha"] * eta} if "alpha" in fixed and isinstance(eta, float) else {})
+
+
 def _objectives(experiment: Experiment) -> str | None:
     """A line for each algorithm, that says what its errors are measured from."""
     lines = [
@@ -104,12 +108,13 @@ def _attributes(experiment: Experiment, device: str) -> dict[str, object]:
         "problem": repr(instances.first) + ("" if instances.seeds is None else ", and another for each seed"),
         "algorithm": "; ".join(algorithms),
         "objective": _objectives(experiment),
-        "steps": request.steps,
+        f"{request.clock}s": request.steps,
         "seeds": len(request.seeds),
         "dtype": request.dtype.name,
         "window": request.window and list(request.window),
         "segment": request.segment,
         "device": device,
+        "fixed_stepsizes": json.dumps({name or "": _fixed_stepsizes(each) for name, each in experiment.given.items()}),
         "axes": None
         if None in experiment.given
         else json.dumps({name: job.sweep.dims for name, job in experiment.jobs.items()}),

@@ -12,6 +12,7 @@ from gtdjax.engine.trajectories import given_walk
 from gtdjax.problems.problem import Problem
 from gtdjax.simulation import cluster, in_memory, on_disk
 from gtdjax.simulation.experiment import Algorithms, AnyProblem, Experiment
+from gtdjax.simulation.placement import Placement, Simulation
 from gtdjax.simulation.request import (
     DEFAULT_AT,
     DEFAULT_DTYPE,
@@ -21,13 +22,15 @@ from gtdjax.simulation.request import (
     Request,
     Seeds,
 )
+from gtdjax.storage.folder import Folder
 
 
 def simulate(
     problem: AnyProblem,
     algorithm: Algorithms,
     *,
-    steps: int,
+    steps: int | None = None,
+    episodes: int | None = None,
     seeds: Seeds,
     record: Record | Iterable[Record] = DEFAULT_RECORD,
     at: ArrayLike = DEFAULT_AT,
@@ -49,12 +52,15 @@ def simulate(
         problem: a problem, or a function from a seed to one.
         algorithm: an algorithm, or a dict of named ones, which see the same trajectories.
         steps: the number of updates. Step n is the iterate after n of them.
+        episodes: in place of ``steps``, the number of episodes, each of which ends at a discount of 0. ``at`` and
+            ``window`` then count episodes, and the records have the dimension ``episode``.
         seeds: a count, or a list of integers.
         record: what to keep at the steps ``at``: names, a user's functions, or a dict of functions by name.
         at: n for step 0 and the ends of n even intervals, or a list of steps.
         window: (start, stop), to take ``statistics`` over every iterate with start ≤ n < stop.
         dtype: ``"float64"`` or ``"float32"``.
-        out: a folder to store the result in as it is computed. Running again does only what is missing.
+        out: a folder to store the result in as it is computed. Running again does only what is missing, also
+            with more seeds, settings, algorithms or steps.
         client: a ``dask.distributed.Client`` on whose workers to run.
         shard: (i, n) to compute part i of n into ``out``. The result is None until all parts are finished.
         progress: whether to show a progress bar. By default a long run shows one in a terminal or in Jupyter.
@@ -72,6 +78,7 @@ def simulate(
     """
     request = Request.read(
         steps=steps,
+        episodes=episodes,
         seeds=seeds,
         record=record,
         at=at,
@@ -83,26 +90,15 @@ def simulate(
         thresholds=thresholds,
         tile=tile,
     )
+    return run(Simulation(problem, algorithm, request), Placement.read(out, client, shard), progress)
+
+
+def run(simulation: Simulation, placement: Placement, progress: bool | None) -> xr.Dataset | None:
     with threads.progress_bar(progress) as bar:
-        return run(problem, algorithm, request, bar, out, client, shard)
-
-
-def run(
-    problem: AnyProblem,
-    algorithm: Algorithms,
-    request: Request,
-    bar: threads.Bar,
-    out: str | os.PathLike | None,
-    client: cluster.Client | None,
-    shard: tuple[int, int] | None,
-) -> xr.Dataset | None:
-    if client is not None:
-        cluster.check_client(client)
-    if out is not None:
-        return on_disk.run(problem, algorithm, request, out, client, shard, bar)
-    if shard is not None:
-        raise ValueError("shard needs out, the folder that all shards write to")
-    return in_memory.run(Experiment.plan(problem, algorithm, request), bar, client)
+        if placement.out is None:
+            return in_memory.run([Experiment.plan(*simulation)], bar, placement.client)[0]
+        found = on_disk.run([simulation], [Folder(placement.out)], placement, bar)
+    return None if found is None else found[0]
 
 
 def replay(
@@ -130,4 +126,4 @@ def replay(
     request = Request.read(steps=steps, seeds=1, record=record, at=max(steps, 1))
     experiment = Experiment.plan(problem, algorithm, request, source=walk)
     with threads.progress_bar(None) as bar:
-        return in_memory.run(experiment, bar).isel(seed=0, drop=True)
+        return in_memory.run([experiment], bar)[0].isel(seed=0, drop=True)

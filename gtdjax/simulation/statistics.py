@@ -96,6 +96,7 @@ class LargestOfAverage(Probe):
     """The greatest length of the average of θ from the window's start, once it holds more than ``settled`` iterates."""
 
     span = "window"
+    needs_length = True
     length: OfTheta
     settled: Array
 

@@ -3,8 +3,7 @@
 import dataclasses
 import io
 import time
-import zipfile
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -19,11 +18,11 @@ FEWEST_PIECES, MOST_PIECES = 16, 10_000
 CHECKPOINT_SECONDS = 3.0
 
 
-def cut(runner: Runner) -> list[Piece]:
-    """Pieces of about a second each, as far as their size and number allow."""
+def cut(runner: Runner, share: float = 1.0) -> list[Piece]:
+    """Pieces of about a second each, as far as their size and number allow. ``share`` of the steps are left to do."""
     tiles = runner.tiling.count(runner.job)
-    by_time = min(PIECE_SECONDS / runner.tile_seconds, tiles / FEWEST_PIECES)
-    by_size = PIECE_BYTES / (runner.bytes_per_run * runner.tiling.runs)
+    by_time = min(PIECE_SECONDS / (runner.tile_seconds * share), tiles / FEWEST_PIECES)
+    by_size = PIECE_BYTES / (runner.stored_bytes * runner.tiling.runs)
     return runner.pieces(max(1, int(min(max(by_time, tiles / MOST_PIECES), by_size))))
 
 
@@ -36,52 +35,56 @@ class Progress:
     updates: int = 0
 
     @classmethod
-    def fresh(cls, runner: Runner, piece: Piece) -> "Progress":
-        return cls(runner.allocate(len(runner.settings(piece)), len(piece.seeds)), Cursor())
+    def fresh(cls, runner: Runner, piece: Piece, keeps_states: bool = False) -> "Progress":
+        runs = (len(piece.settings), len(piece.seeds))
+        return cls(runner.allocate(*runs) | (runner.allocate_to_go_on(*runs) if keeps_states else {}), Cursor())
 
     def advance(self, runner: Runner, piece: Piece, device: jax.Device) -> Generator[int]:
-        rows, settings = np.zeros(runner.job.sweep.size, int), runner.settings(piece)
-        rows[settings] = np.arange(len(settings))
+        rows = np.zeros(runner.job.sweep.size, int)
+        rows[piece.settings] = np.arange(len(piece.settings))
         for updates in runner.run(piece, Target(self.arrays, rows, piece.seeds.start), self.cursor, device):
             self.updates += updates
             yield updates
 
     def to_bytes(self, runner: Runner) -> bytes:
-        cursor, buffer = self.cursor, io.BytesIO()
-        contents: dict[str, Any] = {f"value_{index}": array for index, array in enumerate(self.arrays.values())}
-        contents |= {f"run_{index}": np.asarray(leaf) for index, leaf in enumerate(jax.tree.leaves(cursor.runs))}
-        np.savez(
-            buffer, layout=_layout(runner), place=[cursor.tiles, cursor.step, cursor.stops, self.updates], **contents
-        )
+        cursor = self.cursor
+        contents: dict[str, Any] = {f"value {name}": array for name, array in self.arrays.items()}
+        contents |= {f"run {index}": np.asarray(leaf) for index, leaf in enumerate(jax.tree.leaves(cursor.runs))}
+        place = [cursor.tiles, cursor.step, cursor.stops, cursor.origin, self.updates]
+        buffer = io.BytesIO()
+        np.savez(buffer, layout=_layout(runner), place=place, **contents)
         return buffer.getvalue()
 
     @classmethod
-    def from_bytes(cls, data: bytes | None, runner: Runner, piece: Piece) -> "Progress":
-        """A fresh start if there is no checkpoint, or it is damaged or laid out for another kernel."""
-        try:
-            with np.load(io.BytesIO(data or b""), allow_pickle=False) as stored:
-                if stored["layout"] != _layout(runner):
-                    return cls.fresh(runner, piece)
-                tiles, step, stops, updates = stored["place"].tolist()
-                leaves, structure = jax.tree.flatten(runner.program.run)
-                kept = (stored[f"run_{index}"] for index in range(len(leaves)))
-                runs = None if step < 0 else jax.tree.unflatten(structure, kept)
-                arrays = {name: stored[f"value_{index}"] for index, name in enumerate(runner.shapes())}
-        except (EOFError, KeyError, OSError, ValueError, zipfile.BadZipFile):
-            return cls.fresh(runner, piece)
-        return cls(arrays, Cursor(tiles, step, stops, runs), updates)
+    def from_bytes(cls, data: bytes, runner: Runner) -> "Progress | None":
+        """None if it was begun by a kernel that is laid out otherwise."""
+        with np.load(io.BytesIO(data), allow_pickle=False) as stored:
+            tiles, step, stops, origin, updates = stored["place"].tolist()
+            if (tiles > 0 or step >= 0) and stored["layout"] != _layout(runner):
+                return None
+            leaves, structure = jax.tree.flatten(runner.program.run)
+            kept = (stored[f"run {index}"] for index in range(len(leaves)))
+            runs = None if step < 0 else jax.tree.unflatten(structure, kept)
+            arrays = {key.removeprefix("value "): stored[key] for key in stored if key.startswith("value ")}
+        return cls(arrays, Cursor(tiles, step, stops, runs, origin), updates)
+
+    @classmethod
+    def first_of(cls, checkpoints: Iterable[bytes], runner: Runner, piece: Piece, keeps_states: bool) -> "Progress":
+        """From the first checkpoint that can be used, or else from the start."""
+        usable = filter(None, (cls.from_bytes(data, runner) for data in checkpoints))
+        return next(usable, None) or cls.fresh(runner, piece, keeps_states)
 
 
 def _layout(runner: Runner) -> str:
-    names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(runner.program.run)]
-    shapes = [(leaf.shape, str(leaf.dtype)) for leaf in jax.tree.leaves(runner.program.arguments[3])]
-    return repr((gtdjax.__version__, names, runner.tiling, runner.tiles_per_call, shapes))
+    shapes = [leaf.shape for leaf in jax.tree.leaves(runner.program.arguments[3])]
+    return repr((gtdjax.__version__, runner.packing.layout, runner.tiling, runner.tiles_per_call, shapes))
 
 
 class Sink(Protocol):
     """Where one piece goes."""
 
-    def checkpoint(self) -> bytes | None: ...
+    def checkpoints(self) -> Iterator[bytes]:
+        """Those that it could begin from, the furthest first."""
 
     def keep(self, checkpoint: bytes) -> None: ...
 
@@ -89,18 +92,22 @@ class Sink(Protocol):
 
 
 class Task(NamedTuple):
+    """If it ``keeps_states``, its arrays include what its runs need to go on."""
+
     runner: Runner
     piece: Piece
     sink: Sink
+    keeps_states: bool = False
 
     @property
     def updates(self) -> int:
-        return len(self.runner.settings(self.piece)) * len(self.piece.seeds) * self.runner.job.steps
+        return len(self.piece.settings) * len(self.piece.seeds) * self.runner.job.steps
 
 
 def run_here(task: Task, device: jax.Device) -> Generator[int]:
     """Run a task, with a checkpoint every few seconds and another if it is stopped."""
-    progress, due = Progress.from_bytes(task.sink.checkpoint(), task.runner, task.piece), CHECKPOINT_SECONDS
+    progress = Progress.first_of(task.sink.checkpoints(), task.runner, task.piece, task.keeps_states)
+    due = CHECKPOINT_SECONDS
     yield progress.updates
     last = time.monotonic()
     try:

@@ -3,22 +3,37 @@
 import io
 import os
 import uuid
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import xarray as xr
 from xarray.backends import H5NetCDFStore
 
 
-def write(path: Path, data: Any, replace: bool = True) -> None:
-    """Write bytes atomically. Unless ``replace``, a file that exists, or that another process writes first, stays."""
+def read(path: Path) -> bytes | None:
+    """None if there is no such file. One that cannot be read is an error, and says nothing of what it holds."""
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise OSError(error.errno, f"cannot read {path}: {error.strerror}. Mend this and try again") from error
+
+
+def write(path: Path, data: bytes, replace: bool = True, guard: Callable[[], None] = lambda: None) -> None:
+    """Write atomically. Unless ``replace``, a file that exists, or that another process writes first, stays.
+
+    ``guard`` may refuse, both at the start and at the last moment.
+    """
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    guard()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with temporary.open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
+        guard()
         if replace or not _link(temporary, path):
             temporary.replace(path)
     except OSError as error:
@@ -38,17 +53,17 @@ def _link(source: Path, path: Path) -> bool:
     return True
 
 
-def write_dataset(path: Path, dataset: xr.Dataset, replace: bool = True) -> None:
-    # HDF5 cannot recover from a full disk, so it writes to memory. With a Dask client about, to_netcdf would
-    # ask its scheduler for a lock.
+def to_netcdf(result: xr.Dataset | xr.DataTree) -> bytes:
+    # HDF5 cannot recover from a full disk, so it writes to memory. With a Dask client about, xarray's own
+    # to_netcdf would ask its scheduler for a lock.
     buffer = io.BytesIO()
-    with H5NetCDFStore.open(buffer, mode="w", lock=False) as store:
-        dataset.dump_to_store(store, encoding={name: {"_FillValue": None} for name in dataset.variables})
-    write(path, buffer.getvalue(), replace)
+    is_tree = isinstance(result, xr.DataTree)
+    groups = {node.path: node.to_dataset() for node in result.subtree} if is_tree else {"/": result}
+    for path, dataset in groups.items():
+        with H5NetCDFStore.open(buffer, mode="w" if path == "/" else "a", group=path, lock=False) as store:
+            dataset.dump_to_store(store, encoding={name: {"_FillValue": None} for name in dataset.variables})
+    return buffer.getvalue()
 
 
-def read_dataset(path: Path) -> xr.Dataset:
-    try:
-        return xr.load_dataset(io.BytesIO(path.read_bytes()), engine="h5netcdf").drop_encoding()
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{path} cannot be read: {error}") from error
+def from_netcdf(data: bytes) -> xr.Dataset:
+    return xr.load_dataset(io.BytesIO(data), engine="h5netcdf").drop_encoding()

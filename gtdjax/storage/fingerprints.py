@@ -4,10 +4,12 @@ import dataclasses
 import hashlib
 from collections.abc import Iterator, Mapping
 
+import jax
 import numpy as np
 import xarray as xr
 
 from gtdjax.core.parts import Part
+from gtdjax.core.sweeps import Sweep
 from gtdjax.problems.control import ControlProblem
 from gtdjax.rules.functions import Code
 
@@ -53,10 +55,14 @@ def _is_gtdjax(kind: type) -> bool:
     return kind.__module__.startswith("gtdjax.")
 
 
+def _defaults(instance: object) -> dict[str, object]:
+    own_base = next((base for base in type(instance).__mro__ if _is_gtdjax(base)), object)
+    return {name: field.default for name, field in getattr(own_base, "__dataclass_fields__", {}).items()}
+
+
 def _settings(instance: object) -> dict[str, object]:
     """Leaving out gtdjax's own defaults lets a later release add a field without disowning stored results."""
-    own_base = next((base for base in type(instance).__mro__ if _is_gtdjax(base)), object)
-    defaults = {name: field.default for name, field in getattr(own_base, "__dataclass_fields__", {}).items()}
+    defaults = _defaults(instance)
     names = [field.name for field in dataclasses.fields(instance) if field.compare]  # type: ignore[arg-type]
     values = {name: getattr(instance, name) for name in names if name != "name" or isinstance(instance, Part)}
     return {
@@ -72,3 +78,56 @@ def _rounded(array: np.ndarray) -> np.ndarray:
     # Machines differ in the last bits of functions such as geomspace, and must still agree on a study.
     mantissa, exponent = np.frexp(array.astype("<f8"))
     return np.ldexp(np.round(mantissa * 2.0**36), exponent - 36) + 0.0
+
+
+def setting_keys(algorithm: Part, sweep: Sweep) -> np.ndarray:
+    """A 64-bit hash of each setting, which stays the same wherever the setting stands in whatever grid."""
+    sums = np.zeros(sweep.shape or 1, np.uint64)
+    for path, value, default in _fields(algorithm, "", dataclasses.MISSING):
+        sums += _hashed(path, value, default, sweep)
+    keys = sums.ravel()
+    # A setting that is listed twice is two settings.
+    order = np.argsort(keys, kind="stable")
+    keys[order] += (np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])).astype(np.uint64)
+    return keys
+
+
+def _fields(value: object, path: str, default: object) -> Iterator[tuple[str, object, object]]:
+    """Each number, array and word in ``value``, with where it stands and its default."""
+    if isinstance(value, Part):
+        yield path, type(value).__name__ if _is_gtdjax(type(value)) else "a user's class", None
+        defaults = _defaults(value)
+        for name, each in _settings(value).items():
+            yield from _fields(each, f"{path}.{name}", defaults.get(name, dataclasses.MISSING))
+    elif isinstance(value, Mapping | list | tuple):
+        for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _fields(each, f"{path}[{key}]", dataclasses.MISSING)
+    else:
+        yield path, value, default
+
+
+def _hashed(path: str, value: object, default: object, sweep: Sweep) -> np.ndarray:
+    """For each setting, or for all. A default counts for nothing, even as one value of an axis."""
+    if isinstance(value, xr.DataArray):
+        inner = sorted(str(dim) for dim in value.dims if dim not in sweep.dims)
+        numbers = value.variable.set_dims((*sweep.dims, *inner)).values
+    elif isinstance(value, int | float | np.number | np.ndarray | jax.Array) and np.asarray(value).dtype.kind in "biuf":
+        numbers = np.asarray(value)[(None,) * len(sweep.dims)]
+    else:
+        return _word([path, value])
+    shape = numbers.shape[: len(sweep.dims)] or (1,)
+    rows = _rounded(numbers.reshape(*shape, -1))
+    places = _mixed(_word([path, rows.shape[-1]]) + np.arange(rows.shape[-1], dtype=np.uint64))
+    hashes = _mixed(rows.view(np.uint64) ^ places).sum(-1, np.uint64)
+    return hashes * ~(rows == _rounded(np.asarray(default))).all(-1) if isinstance(default, int | float) else hashes
+
+
+def _word(value: object) -> np.ndarray:
+    return np.array([int(fingerprint(value)[:16], 16)], np.uint64)
+
+
+def _mixed(words: np.ndarray) -> np.ndarray:
+    """The finaliser of SplitMix64."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        words = (words ^ (words >> np.uint64(shift))) * np.uint64(factor)
+    return words ^ (words >> np.uint64(31))

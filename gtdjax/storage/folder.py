@@ -1,144 +1,165 @@
-"""The folder of a stored result: its manifest, its plans and which of their pieces are finished.
+"""The folder of a stored study: its manifest, and files that are read only if they are sound and its own."""
 
-A plan fixes how some seeds are cut into pieces. Asking for more seeds adds a plan. Plans never change, so
-processes that share a folder agree without locks.
-"""
-
-import dataclasses
-import functools
-import itertools
 import json
-from collections.abc import Iterator
+import os
+import re
+import uuid
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import h5py
-import numpy as np
-import xarray as xr
+from gtdjax.storage import files, seals
+from gtdjax.storage.seals import Json, Seal, Unsound
 
-from gtdjax.storage import files
+FORMAT = 2
+MANIFEST = "manifest.json"
+KINDS = {"simulation": "a simulation", "limits": "a limit study", "comparison": "a comparison"}
 
-FORMAT = 1
-
-
-class PieceEntry(NamedTuple):
-    """A file, which holds these ``settings`` (flat indices) of one algorithm on these ``seeds`` (positions)."""
-
-    name: str
-    algorithm: int
-    settings: np.ndarray
-    seeds: range
-
-    @property
-    def runs(self) -> int:
-        return len(self.settings) * len(self.seeds)
-
-
-@dataclasses.dataclass(frozen=True)
-class StoredPlan:
-    """``frame`` holds the result's labels for this plan's seeds. ``details`` is described in docs/storage.md."""
-
-    number: int
-    frame: xr.Dataset
-    details: dict[str, Any]
-    setting_blocks: list[np.ndarray]
-
-    @functools.cached_property
-    def seeds(self) -> np.ndarray:
-        return self.frame.seed.values
-
-    def seeds_of(self, piece: PieceEntry) -> np.ndarray:
-        return self.seeds[piece.seeds.start : piece.seeds.stop]
-
-    @functools.cached_property
-    def pieces(self) -> list[PieceEntry]:
-        entries = []
-        for index, (own, blocks) in enumerate(zip(self.details["algorithms"], self.setting_blocks, strict=True)):
-            order = np.argsort(blocks, kind="stable")
-            groups = np.split(order, np.cumsum(np.bincount(blocks))[:-1])
-            for row, first in enumerate(range(0, len(self.seeds), own["seeds_per_piece"])):
-                seeds = range(len(self.seeds))[first : first + own["seeds_per_piece"]]
-                names = (f"{self.number}-{index}-{row}-{block}" for block in range(len(groups)))
-                entries += [PieceEntry(name, index, group, seeds) for name, group in zip(names, groups, strict=True)]
-        return entries
+OWN_NAMES = {
+    "plans": r"\d+\.nc",
+    "pieces": r"(\d+-){3}\d+\.nc",
+    "checkpoints": r"(\d+-){3}\d+\.npz",
+    ".": r"limits\.nc",
+}
+"""The files that a study may write in each of its subfolders, apart from its manifest and a report."""
 
 
 class Folder:
-    def __init__(self, path: Any) -> None:
+    """A study of several simulations has a ``part`` for each, whose ``whole`` it is."""
+
+    def __init__(self, path: str | os.PathLike, whole: "Folder | None" = None) -> None:
         self.path = Path(path).expanduser()
+        self.whole = whole
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file, but a result is stored in a folder")
+        # A lazy result must find its files after a change of directory.
+        self._place = self.path.absolute()
+        self.manifest = self._read_manifest()
 
-    def manifest(self) -> dict[str, Any] | None:
-        path = self.path / "manifest.json"
-        if not path.exists():
-            return None
-        try:
-            manifest = json.loads(path.read_bytes())
-            newer = manifest["gtdjax_format"] > FORMAT
-        except (ValueError, KeyError, TypeError):
-            raise ValueError(f"{path} is not a manifest of gtdjax, or is damaged") from None
-        if newer:
-            raise ValueError(f"{self.path} has format {manifest['gtdjax_format']}, which needs a newer gtdjax")
-        return manifest
+    def part(self, name: str) -> "Folder":
+        return Folder(self._place / name, self)
 
-    def add_manifest(self, kind: str, description: dict[str, Any]) -> None:
-        text = json.dumps({"gtdjax_format": FORMAT, "kind": kind, **description}, indent=2, ensure_ascii=False)
-        if self.manifest() is None:
-            files.write(self.path / "manifest.json", f"{text}\n".encode(), replace=False)
+    @property
+    def is_format_1(self) -> bool:
+        return self.manifest is not None and self.manifest["gtdjax_format"] == 1
+
+    @property
+    def began_in_format_1(self) -> bool:
+        return self.is_format_1 or "from_format_1" in (self.manifest or {})
+
+    @property
+    def study(self) -> str:
+        """What all the study's files are marked with."""
+        assert self.manifest is not None
+        return str(self.manifest["study"])
 
     def refuse(self, difference: str) -> ValueError:
-        return ValueError(
-            f"{self.path} holds a different study: {difference}. Choose another folder, or delete this one"
+        return ValueError(f"{self.path} holds a different study: {difference}. Nothing was changed")
+
+    def require_kind(self, kind: str) -> None:
+        """Refuse a folder that holds another kind of study, or files that a new one would take for its own."""
+        clashes = self.own_files() if self.manifest is None else []
+        # Another process may have begun the same study just now, and its manifest comes first.
+        self.manifest = self._read_manifest()
+        if self.manifest is not None and self.manifest["kind"] != kind:
+            raise self.refuse(f"it is {KINDS[self.manifest['kind']]}; choose another folder")
+        if self.manifest is None and clashes and self._former_study() is None:
+            raise ValueError(
+                f"{self.path} has no {MANIFEST}, but holds {clashes[0]}, a name that a study uses; "
+                "choose another folder"
+            )
+
+    def names_in(self, subfolder: str) -> list[str]:
+        """Of the files there that a study would write. None of them is opened."""
+        place = self._place / subfolder
+        return (
+            [name for name in os.listdir(place) if re.fullmatch(OWN_NAMES[subfolder], name)] if place.is_dir() else []
         )
 
-    def plans(self) -> list[StoredPlan]:
-        paths = itertools.takewhile(Path.exists, map(self._plan_path, itertools.count()))
-        return [self._read_plan(number, path) for number, path in enumerate(paths)]
+    def own_files(self) -> list[str]:
+        return [Path(subfolder, name).as_posix() for subfolder in OWN_NAMES for name in self.names_in(subfolder)]
 
-    def _plan_path(self, number: int) -> Path:
-        return self.path / "plans" / f"{number}.nc"
+    def read(self, name: str, role: str | None) -> bytes | None:
+        """The contents, or None if there is no such file. It raises ``Unsound`` unless the file has this ``role``."""
+        path = self.path / name
+        if (data := files.read(self._place / name)) is None:
+            return None
+        assert self.manifest is not None
+        listed = self.manifest.get("from_format_1", {})
+        if not seals.is_sealed(data) and (self.is_format_1 or listed.get(name) == seals.checksum(data)):
+            return data
+        contents, seal = seals.opened(data, path)
+        if seal.study != self.study:
+            raise Unsound(path, "belongs to another study")
+        if role not in (None, seal.role):
+            raise Unsound(path, "is out of date, or out of place")
+        return contents
 
-    @staticmethod
-    def _read_plan(number: int, path: Path) -> StoredPlan:
-        stored = files.read_dataset(path)
-        details = json.loads(stored.attrs["plan"])
-        names = [f"_block_{index}" for index in range(len(details["algorithms"]))]
-        frame = stored.drop_vars(names)
-        frame.attrs = details["attributes"]
-        return StoredPlan(number, frame, details, [stored[name].values for name in names])
+    def write(self, name: str, role: str, contents: bytes, replace: bool = True) -> None:
+        files.write(self._place / name, seals.sealed(contents, Seal(self.study, role)), replace, self.require_same)
 
-    def add_plan(self, plan: StoredPlan) -> None:
-        """Unless another process has added a plan of this number first."""
-        blocks = {f"_block_{index}": (f"_setting_{index}", each) for index, each in enumerate(plan.setting_blocks)}
-        stored = plan.frame.assign(blocks)
-        stored.attrs = {"plan": json.dumps(plan.details | {"attributes": plan.frame.attrs})}
-        files.write_dataset(self._plan_path(plan.number), stored, replace=False)
+    def remove(self, name: str) -> None:
+        self.require_same()
+        (self._place / name).unlink(missing_ok=True)
 
-    def piece_path(self, piece: PieceEntry) -> Path:
-        return self.path / "pieces" / f"{piece.name}.nc"
+    def require_same(self) -> None:
+        """Stop a job whose folder has been removed, or given to another study, since it began."""
+        now = self._read_manifest()
+        if now is None or now["study"] != self.study:
+            raise ValueError(f"{self.path} no longer holds the study that this run began with, so it has stopped")
 
-    def checkpoint_path(self, piece: PieceEntry) -> Path:
-        return self.path / "checkpoints" / f"{piece.name}.npz"
+    def begin(self, kind: str, description: Mapping[str, Json]) -> None:
+        """Make the folder ready to be written to, unless it is. Format 1 becomes format 2 by its manifest alone."""
+        if self.manifest is None:
+            study = self._study_as_part() or self._former_study() or uuid.uuid4().hex
+            fields = {"gtdjax_format": FORMAT, "kind": kind, "study": study, **description}
+            guard = (lambda: None) if self.whole is None else self.whole.require_same
+            files.write(self._place / MANIFEST, seals.sealed_json(fields), replace=False, guard=guard)
+            self.require_kind(kind)
+        elif self.is_format_1:
+            # Its checkpoints are laid out otherwise, and are not taken over.
+            names = (name for name in self.own_files() if not name.startswith("checkpoints"))
+            contents = ((name, files.read(self._place / name)) for name in names)
+            checksums = {name: seals.checksum(data) for name, data in contents if data and not seals.is_sealed(data)}
+            self.describe({"gtdjax_format": FORMAT, "from_format_1": checksums})
 
-    def open_piece(self, piece: PieceEntry) -> h5py.File:
-        # A finished piece never changes, and many cluster file systems have no locks.
-        return h5py.File(self.piece_path(piece), "r", locking=False)
+    def describe(self, description: Mapping[str, Json]) -> None:
+        """Change some fields of the manifest."""
+        self.require_same()
+        before = self._read_manifest() or {}
+        self.manifest = before | json.loads(json.dumps(description))
+        if self.manifest != before:
+            files.write(self._place / MANIFEST, seals.sealed_json(self.manifest), guard=self.require_same)
 
-    def is_finished(self, piece: PieceEntry) -> bool:
-        """HDF5 records a file's length, so a truncated piece fails to open."""
+    def _read_manifest(self) -> dict[str, Json] | None:
+        path = self.path / MANIFEST
+        if (data := files.read(self._place / MANIFEST)) is None:
+            return None
         try:
-            with self.open_piece(piece) as file:
-                return file["diverged_at"].shape == (len(piece.settings), len(piece.seeds))
-        except (OSError, KeyError):
-            return False
+            manifest = json.loads(data)
+            is_newer = manifest["gtdjax_format"] > FORMAT
+        except (ValueError, KeyError, TypeError):
+            raise Unsound(path, "is not a manifest of gtdjax, or is damaged") from None
+        if is_newer and ("checksum" not in manifest or seals.is_sound_json(manifest)):
+            raise ValueError(f"{self.path} has format {manifest['gtdjax_format']}, which needs a newer gtdjax")
+        if manifest["gtdjax_format"] == 1 and "checksum" not in manifest and manifest.get("kind") in KINDS:
+            # Processes that take up the same old folder must agree on its mark.
+            contents = data + (files.read(self._place / "plans/0.nc") or b"")
+            return {**manifest, "study": self._study_as_part() or seals.checksum(contents)[:32]}
+        if not seals.is_sound_json(manifest):
+            raise Unsound(path)
+        if self.whole is not None and manifest["study"] != self._study_as_part():
+            raise Unsound(self.path, "belongs to another study")
+        return {key: value for key, value in manifest.items() if key != "checksum"}
 
-    def missing(self, plan: StoredPlan, seeds: np.ndarray | None = None) -> Iterator[PieceEntry]:
-        """The unfinished pieces, or those of them that hold any of ``seeds``."""
-        wanted = np.ones(len(plan.seeds), bool) if seeds is None else np.isin(plan.seeds, seeds)
-        needed = (piece for piece in plan.pieces if wanted[piece.seeds.start : piece.seeds.stop].any())
-        return (piece for piece in needed if not self.is_finished(piece))
+    def _study_as_part(self) -> str | None:
+        if self.whole is None:
+            return None
+        self.whole.manifest = self.whole.manifest or self.whole._read_manifest()
+        if self.whole.manifest is None:
+            return None
+        return seals.checksum(f"{self.whole.study} {self.path.name}".encode())[:32]
 
-    def parts(self, manifest: dict[str, Any]) -> list["Folder"]:
-        """The simulations of a limit study, one for each α."""
-        return [Folder(self.path / f"alpha-{index}") for index in range(manifest["parts"])]
+    def _former_study(self) -> str | None:
+        """Of a simulation whose manifest is lost."""
+        data = files.read(self._place / "plans/0.nc")
+        return seals.opened(data, self.path / "plans/0.nc")[1].study if data and seals.is_sealed(data) else None

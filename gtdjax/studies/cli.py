@@ -5,7 +5,7 @@ import os
 import sys
 import tomllib
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import gtdjax
 
@@ -46,9 +46,9 @@ def _parser() -> argparse.ArgumentParser:
     for each in (run, check):
         each.add_argument("study", help="a TOML file, or the name of a bundled study")
         each.add_argument("--seeds", type=_count, metavar="N", help="in place of the study's number of seeds")
-        each.add_argument(
-            "--steps", type=_count, metavar="N", help="in place of its steps; a window is scaled to match"
-        )
+        for length in ("steps", "episodes"):
+            summary = f"in place of its {length}; a window is scaled to match"
+            each.add_argument(f"--{length}", type=_count, metavar="N", help=summary)
     run.add_argument("--out", type=Path, metavar="DIR", help="the folder for the results (default: results/STUDY)")
     run.add_argument("--scheduler", metavar="ADDRESS", help="run on the workers of this Dask scheduler")
     run.add_argument("--shard", type=_shard, metavar="I/N", help="compute only part I of N, counting from 0 or 1")
@@ -75,7 +75,7 @@ def _study_path(name: str, files_too: bool = True) -> Path:
     return _bundled()[name]
 
 
-def _execute(arguments: Any) -> str:
+def _execute(arguments: argparse.Namespace) -> str:
     if arguments.command == "list":
         return "\n".join(
             f"{name:18} {tomllib.loads(path.read_text('utf-8'))['title']}" for name, path in _bundled().items()
@@ -90,8 +90,10 @@ def _execute(arguments: Any) -> str:
     from gtdjax.studies import commands, reports
 
     if path is None:
-        return commands.status(arguments.folder) if arguments.command == "status" else reports.write(arguments.folder)
-    overrides = {name: value for name in ("seeds", "steps") if (value := getattr(arguments, name)) is not None}
+        return (commands.status if arguments.command == "status" else reports.write_again)(arguments.folder)
+    overrides = {
+        name: value for name in ("seeds", "steps", "episodes") if (value := getattr(arguments, name)) is not None
+    }
     if arguments.command == "check":
         return commands.check(path, overrides)
     out = (arguments.out or Path("results", path.stem)).expanduser()

@@ -14,9 +14,13 @@ import numpy as np
 
 import gtdjax as gj
 from gtdjax.analysis import limits
+from gtdjax.analysis.aggregates import Aggregate
 from gtdjax.core.checks import one_of, whole
+from gtdjax.core.parts import Axis
 from gtdjax.core.sweeps import Sweep
 from gtdjax.problems import readers
+from gtdjax.rules.learner import Learner
+from gtdjax.simulation.experiment import Algorithms, AnyProblem
 from gtdjax.simulation.request import Request
 from gtdjax.studies.expressions import evaluate
 
@@ -39,35 +43,51 @@ PARTS: dict[str, tuple[Any, list[str]]] = {
     "policy": (gj.policies, ["Softmax", "BinaryNetwork"]),
 }
 OPTIMIZERS = ("adam", "adamax", "amsgrad", "adagrad", "adadelta", "rmsprop", "sgd")
+SECTIONS = ("title", "problem", "problems", "axes", "algorithms", "run", "limits", "report")
 WORDS = ("x_update", "features")
 """Keys whose text is not arithmetic."""
 
 
 @dataclasses.dataclass(frozen=True)
 class ReportOptions:
-    """The table [report]. ``sensitivity`` is the axis of that figure, and ``lines`` the axis of its lines."""
+    """The table [report]. ``sensitivity`` is the axis of that figure, and ``lines`` the axis of its lines.
+
+    The bars are divided by the scores of the algorithm ``relative_to``.
+    """
 
     metric: str | None = None
     score: str = "auc"
     sensitivity: str | None = None
     lines: str | None = None
     mean_path: bool = False
+    aggregate: str = "mean"
+    relative_to: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    """``options`` are keywords of ``limits.study`` if ``is_limit_study``, and otherwise of ``simulate``."""
+    """``options`` are keywords of ``limits.study`` if the ``kind`` is "limits", and otherwise of ``simulate``.
+
+    ``overridden`` are those of them that differ from the file's ``text``.
+    """
 
     path: Path
+    text: str
     title: str
-    problem: Any
-    algorithms: dict[str, Any]
+    kind: str
+    problems: dict[str, AnyProblem]
+    algorithms: dict[str, Learner]
     options: dict[str, Any]
-    is_limit_study: bool
+    overridden: dict[str, object]
     report: ReportOptions
 
     @property
-    def algorithm(self) -> Any:
+    def problem(self) -> Any:
+        """The first, which is the only one unless this is a comparison."""
+        return next(iter(self.problems.values()))
+
+    @property
+    def algorithm(self) -> Algorithms:
         """The algorithm, or the dict of them if there are several."""
         return self.algorithms if len(self.algorithms) > 1 else next(iter(self.algorithms.values()))
 
@@ -102,50 +122,92 @@ def _keywords(function: Callable[..., Any], given: Any, hidden: Any = (), suppli
     return _table(given, parameters, required)
 
 
-def read(path: Path, overrides: Mapping[str, Any] | None = None) -> Study:
-    """``overrides`` replace ``seeds`` or ``steps``."""
+def read(path: Path, overrides: Mapping[str, int] | None = None) -> Study:
+    """``overrides`` replace ``seeds``, ``steps`` or ``episodes``."""
     with located(path):
         try:
-            document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+            text = path.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError:
             raise ValueError("is not UTF-8 text; save it as UTF-8") from None
-        _table(
-            document, ("title", "problem", "axes", "algorithms", "run", "limits", "report"), ("problem", "algorithms")
-        )
-        if ("run" in document) == (is_limit_study := "limits" in document):
-            raise ValueError("needs either a table [run] or a table [limits]")
-    with located(path, "axes"):
-        axes = {name: _axis(name, values) for name, values in _table(document.get("axes", {})).items()}
-    with located(path, "algorithms"):
-        tables = _table(document["algorithms"])
-        if not tables:
-            raise ValueError("needs one algorithm or more")
-    algorithms = {}
-    for name, table in tables.items():
-        with located(path, f"algorithms.{name}"):
-            algorithms[name] = _part({"type": name} | _table(table), gj, ALGORITHMS, axes)
-    with located(path, "axes"):
-        if unused := [name for name in axes if name not in Sweep.of(algorithms).dims]:
-            raise ValueError(
-                f'no algorithm uses the axis {unused[0]!r}; use it, as in {unused[0]} = "{unused[0]}", or remove it'
-            )
+        document = _table(tomllib.loads(text), SECTIONS, ["algorithms"])
+        for either in (("run", "limits"), ("problem", "problems")):
+            if (either[0] in document) == (either[1] in document):
+                raise ValueError(f"needs either a table [{either[0]}] or a table [{either[1]}]")
+        if "limits" in document and "problems" in document:
+            raise ValueError("a limit study has one [problem]")
+    algorithms = _algorithms(path, document)
+    is_limit_study = "limits" in document
     with located(path, section := "limits" if is_limit_study else "run"):
-        options = _options(_table(document[section]), is_limit_study, overrides or {})
+        table = _table(document[section])
+        overridden = _overridden(table, is_limit_study, overrides or {})
+        options = _options(table | overridden, is_limit_study)
     with located(path, "report"):
-        report = ReportOptions(**_keywords(ReportOptions, document.get("report", {})))
-        one_of("score", report.score, ("auc", "final"))
-        for dim in filter(None, (report.sensitivity, report.lines)):
-            one_of("axis", dim, axes)
-        if report.metric is not None and not is_limit_study:
-            means = [name.removeprefix("mean_") for name in options.get("statistics", ()) if name.startswith("mean_")]
-            one_of(
-                "recorded metric",
-                report.metric,
-                [*np.atleast_1d(options.get("record", ["rmspbe", "rmsve", "average_reward"])), *means],
-            )
-    with located(path, "problem"):
-        problem = _problem(_table(document["problem"]), path.parent)
-    return Study(path, str(document.get("title", path.stem)), problem, algorithms, options, is_limit_study, report)
+        report = _report(document.get("report", {}), algorithms, None if is_limit_study else options)
+    has_own_grids = "problems" in document or any("axes" in each for each in document["algorithms"].values())
+    kind = "limits" if is_limit_study else "comparison" if has_own_grids else "simulation"
+    title = str(document.get("title", path.stem))
+    return Study(path, text, title, kind, _problems(path, document), algorithms, options, overridden, report)
+
+
+def _named_tables(path: Path, document: dict[str, Any], section: str) -> dict[str, Any]:
+    with located(path, section):
+        if not (tables := _table(document[section])):
+            raise ValueError(f"needs one {section.removesuffix('s')} or more")
+    return tables
+
+
+def _problems(path: Path, document: dict[str, Any]) -> dict[str, AnyProblem]:
+    if "problem" in document:
+        with located(path, "problem"):
+            table = _table(document["problem"])
+            return {str(table.get("name", "problem")): _problem(table, path.parent)}
+    problems = {}
+    for name, table in _named_tables(path, document, "problems").items():
+        with located(path, f"problems.{name}"):
+            # As for an algorithm, the table's own name will do for that of a named problem.
+            implied = {"name": name} if name in PROBLEMS and not has_own_tables(_table(table)) else {}
+            problems[name] = _problem(implied | _table(table), path.parent)
+    return problems
+
+
+def _algorithms(path: Path, document: dict[str, Any]) -> dict[str, Learner]:
+    with located(path, "axes"):
+        shared = _axes(document.get("axes", {}))
+    algorithms = {}
+    used: set[str] = set()
+    for name, given in _named_tables(path, document, "algorithms").items():
+        with located(path, f"algorithms.{name}"):
+            table = _table(given)
+            own = _axes(table.pop("axes", {}))
+            algorithms[name] = _part({"type": name} | table, gj, ALGORITHMS, shared | own)
+            dims = set(Sweep.of(algorithms[name]).dims)
+            _require_used(own, dims, "it does not use its")
+            used |= dims - own.keys()
+    with located(path, "axes"):
+        _require_used(shared, used, "no algorithm uses the")
+    return algorithms
+
+
+def _require_used(axes: Mapping[str, object], used: set[str], lead: str) -> None:
+    if unused := next((name for name in axes if name not in used), None):
+        raise ValueError(f'{lead} axis {unused!r}; use it, as in {unused} = "{unused}", or remove it')
+
+
+def _report(table: object, algorithms: dict[str, Learner], run: dict[str, Any] | None) -> ReportOptions:
+    report = ReportOptions(**_keywords(ReportOptions, table))
+    one_of("score", report.score, ("auc", "final"))
+    Aggregate(report.aggregate)
+    for dim in filter(None, (report.sensitivity, report.lines)):
+        one_of("axis", dim, dict.fromkeys(dim for each in algorithms.values() for dim in Sweep.of(each).dims))
+    if report.relative_to is not None:
+        one_of("algorithm", report.relative_to, algorithms)
+    if report.metric is not None and run is not None:
+        means = [
+            name.removeprefix("mean_") for name in np.atleast_1d(run.get("statistics", [])) if name.startswith("mean_")
+        ]
+        recorded = np.atleast_1d(run.get("record", ["rmspbe", "rmsve", "average_reward"]))
+        one_of("recorded metric", report.metric, [*recorded, *means * (report.score == "auc")])
+    return report
 
 
 def _values(name: str, values: Any) -> Any:
@@ -166,8 +228,8 @@ def _values(name: str, values: Any) -> Any:
     return spacings[next(iter(table))](*_values(name, ends[:2]), whole(f"the count of {name}", ends[2], 1, 10**7))
 
 
-def _axis(name: str, values: Any) -> Any:
-    return gj.axis(name, _values(name, values))
+def _axes(table: object) -> dict[str, Axis]:
+    return {name: gj.axis(name, _values(name, values)) for name, values in _table(table).items()}
 
 
 def _part(table: dict[str, Any], module: Any, names: list[str], axes: dict[str, Any]) -> Any:
@@ -191,28 +253,46 @@ def _setting(key: str, value: Any, axes: dict[str, Any]) -> Any:
     return evaluate(value, axes) if isinstance(value, str) and key not in WORDS else value
 
 
-def _options(table: dict[str, Any], is_limit_study: bool, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    if is_limit_study and "steps" in overrides:
-        raise ValueError("--steps does not apply to a limit study, whose lengths are burn_in and horizon")
+def _overridden(table: dict[str, Any], is_limit_study: bool, overrides: Mapping[str, int]) -> dict[str, object]:
+    changes: dict[str, object] = dict(overrides)
+    for length, other in (("steps", "episodes"), ("episodes", "steps")):
+        if length not in overrides:
+            continue
+        if is_limit_study:
+            raise ValueError(f"--{length} does not apply to a limit study, whose lengths are burn_in and horizon")
+        if other in table:
+            raise ValueError(f"this study counts {other}, so its length is set by --{other}")
+        if length in table:
+            changes |= _stretched(table, whole(length, table[length], 1), overrides[length])
+    return changes
+
+
+def _stretched(table: dict[str, Any], old: int, new: int) -> dict[str, list[int]]:
+    """What is given in steps keeps its place in the run."""
+    listed = {key: table[key] for key in ("window", "at") if isinstance(table.get(key), list)}
+    found = {key: [round(step * new / old) for step in steps] for key, steps in listed.items()}
+    if listed.get("window", [])[1:] == [old + 1]:
+        # A window that holds the last iterate still does, and so does one that leaves out only the first.
+        found["window"] = [1 if listed["window"][0] == 1 else found["window"][0], new + 1]
+    return found
+
+
+def _options(table: dict[str, Any], is_limit_study: bool) -> dict[str, Any]:
     hidden = ("problem", "algorithm", "out", "client", "shard", "progress")
-    options = _keywords(limits.study if is_limit_study else Request.read, table, hidden, overrides)
+    options = _keywords(limits.study if is_limit_study else Request.read, table, hidden)
     options |= {key: _values(key, options[key]) for key in ("epsilon", "thresholds") if key in options}
-    if "steps" in overrides and "steps" in options:
-        # What is given in steps keeps its place in the run.
-        stretch = overrides["steps"] / whole("steps", options["steps"], 1)
-        options |= {
-            key: [round(step * stretch) for step in options[key]]
-            for key in ("window", "at")
-            if isinstance(options.get(key), list)
-        }
-    options |= overrides
     if not is_limit_study:
         Request.read(**options)
     return options
 
 
+def has_own_tables(problem: Mapping[str, object]) -> bool:
+    """Whether it is not one of the named problems."""
+    return any(key in problem for key in ("kind", "transitions", "behavior"))
+
+
 def _problem(table: dict[str, Any], folder: Path) -> Any:
-    if "kind" not in table and table.keys() & {"transitions", "behavior"}:
+    if "kind" not in table and has_own_tables(table):
         table["kind"] = "chains" if "transitions" not in table else "mdp" if "behavior" in table else "control"
     if "kind" in table:
         build = KINDS[one_of("kind", table.pop("kind"), KINDS)]

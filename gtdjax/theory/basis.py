@@ -158,6 +158,15 @@ def pseudo_inverse(matrix: np.ndarray) -> np.ndarray:
 @once_per_problem
 def value_error_map(problem: Problem) -> np.ndarray:
     """A triangular matrix M with ‖M(θ, 1)‖² = Σ w (φᵀθ − v_π)², where w ∝ ξ · interest sums to 1."""
-    weights = (problem.xi * problem.interest)[problem.visited]
+    return _error_map(problem, (problem.xi * problem.interest)[problem.visited])
+
+
+@once_per_problem
+def unweighted_error_map(problem: Problem) -> np.ndarray:
+    """The same with one w for all the states that the behaviour visits."""
+    return _error_map(problem, np.ones(problem.visited.sum()))
+
+
+def _error_map(problem: Problem, weights: np.ndarray) -> np.ndarray:
     rows = np.column_stack([problem.features, -problem.v])[problem.visited]
     return np.asarray(np.linalg.qr(np.sqrt(weights / weights.sum())[:, None] * rows, mode="r"))

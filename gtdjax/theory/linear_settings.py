@@ -68,7 +68,7 @@ def _refuse_nonlinear(description: Description, purpose: str) -> None:
         "mirror": iterates.theta.mirror,
     }
     for name, constraint in constraints.items():
-        if constraint is not None and (name == "mirror" or np.isfinite(constraint).any()):
+        if constraint is not None and (name == "mirror" or np.isfinite(np.asarray(constraint)).any()):
             raise NotCovered(
                 f"{purpose} needs a linear update, but {name} is set; leave it out, "
                 "or use gtdjax.limits.study for the constrained algorithm"
