@@ -48,8 +48,9 @@ def test_a_limit_study_opens_whole_and_takes_more_seeds(copied, updates):
     stored = gj.load(FOLDER / "limit-study")
     xr.testing.assert_identical(stored, xr.load_dataset(FOLDER / "limit-study" / "limits.nc"))
     more = format_1.limit_study(5, out=copied("limit-study"))
-    assert sum(updates) == more.steps.sum()
+    extending = sum(updates)
     fresh = format_1.limit_study(5)
+    assert sum(updates) - 2 * extending == 4 * more.steps.sum()
     assert set(stored) <= set(more) and "joint_escape_probability" in set(fresh) - set(more)
     assert_same(more, fresh[list(more)])
     runs = [name for name in stored if name.startswith("run_")]

@@ -144,8 +144,37 @@ def test_the_burn_in_waits_for_a_start_that_a_constraint_holds_back():
     assert near.variance_low < far.variance < near.variance_high
     with pytest.warns(UserWarning, match=f"burn_in={far.attrs['burn_in']:g} would do"):
         assert study([30, 30], burn_in=1.5 * near.attrs["burn_in"]).variance.isnull()
-    with pytest.warns(UserWarning, match="a constraint holds its runs back"):
-        assert study([1000, 1000]).variance.isnull()
+    assert near.variance_low < study([1000, 1000]).variance < near.variance_high
+    with pytest.raises(ValueError, match="a constraint holds the runs back"):
+        study([1e9, 1e9])
+
+
+def test_the_burn_in_waits_where_noise_keeps_meeting_a_constraint():
+    """The mean path never meets the ball. The bias is within 4 standard errors of that of a run 25 times as long."""
+    algorithm = gj.GTDa(0.01, eta=4, theta_radius=100, x_radius=0.3)
+    study = gj.limits.study(gj.problems.two_state(), algorithm, seeds=32, confidence=0.99994)
+    assert study.x_projected > 0.5 and study.bias_norm_low < 2.65 < study.bias_norm_high < 2.7
+    with pytest.warns(UserWarning, match="burn_in=.* would do"):
+        assert not gj.limits.study(gj.problems.two_state(), algorithm, seeds=32, burn_in=170, horizon=230).mixed
+
+
+def test_a_mirror_mixes_where_a_component_of_the_limit_is_zero():
+    def study(mirror):
+        return gj.limits.study(gj.problems.four_loops(), gj.TD(0.01, mirror=mirror), seeds=16, confidence=0.99994)
+
+    exact = np.trace(gj.theory.stationary_moments(gj.problems.four_loops(), gj.TD(0.01)).theta_cov)
+    plain = study(gj.mirrors.QNorm(2))
+    assert plain.variance_low < exact < plain.variance_high and study(gj.mirrors.QNorm(3, level=200)).mixed
+
+
+def test_traces_that_overshoot_leave_no_moments_though_their_variance_is_finite():
+    """The tail indices are 2.5, 4.0 and 5.8. At the first two, the mean of 12,800 runs is ruled by a few."""
+    problem = gj.Problem.from_chains(
+        target=[[0.2, 0.8]] * 2, behavior=[[0.6, 0.4]] * 2, rewards=[1, -2], discount=0.9, features=[[1], [1.2]]
+    )
+    study = gj.limits.study(problem, gj.GTDb(0.005, eta=2, lam=gj.axis("lam", [0.8, 0.7, 0.65])), seeds=16)
+    assert study.finite_variance.values.tolist() == np.isfinite(study.bias_norm_high).values.tolist()
+    assert study.finite_variance.values.tolist() == [False, False, True] and np.isfinite(study.error_quantile).all()
 
 
 def test_a_radius_of_infinity_does_not_hide_an_unstable_cell():

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from gtdjax.analysis import intervals, mixing
+from gtdjax.analysis import intervals, mixing, pilots
 from gtdjax.analysis.mixing import Transient
 from gtdjax.core.checks import plain_number
 from gtdjax.core.memory import require_memory
@@ -19,6 +19,7 @@ from gtdjax.simulation import experiment
 from gtdjax.simulation.experiment import Algorithms
 from gtdjax.simulation.placement import Simulation
 from gtdjax.simulation.request import Request, Seeds, read_levels
+from gtdjax.theory import progress
 from gtdjax.theory.solution import Solution
 from gtdjax.theory.subject import Subject
 
@@ -52,6 +53,19 @@ class Entrant:
         # A bias is measured from the rule's limit, and its mean dynamics tell when runs have mixed.
         solution = Solution(subject)
         return cls(algorithm, algorithm.bind(problem), subject, solution, mixing.transients(subject, solution))
+
+    def piloted(self, burn_in: float | None) -> "Entrant":
+        """With the transients that the theory cannot give measured, where they may decide anything."""
+        transients = []
+        for cell, linear in zip(progress.cells(self.subject.sweep), self.transients, strict=True):
+            iterates = select(self.subject.description.iterates, cell)
+            may_mix = linear.decays and (burn_in is None or linear.has_settled(burn_in))
+            if may_mix and pilots.is_needed(iterates):
+                setting = (self.subject.instances.first, select(self.given, cell), iterates, self.solution.set_at(cell))
+                transients.append(pilots.measured(linear, *setting, burn_in or 0.0))
+            else:
+                transients.append(linear)
+        return dataclasses.replace(self, transients=transients)
 
     @property
     def alpha(self) -> ArrayLike:
@@ -92,8 +106,10 @@ class Plan:
         named = experiment.named(algorithm)
         experiment.joined({name: Sweep.of_settings(each) for name, each in named.items()})
         entrants = {name: Entrant.of(problem, each, len(listed)) for name, each in named.items()}
-        times = _times(list(entrants.values()), burn_in, horizon)
-        return cls(problem, entrants, *times, listed, levels, dtype)
+        # All that the theory alone can refuse is refused before any pilot runs.
+        _ = cls(problem, entrants, *_times(entrants, burn_in, horizon), listed, levels, dtype).all_simulations
+        entrants = {name: each.piloted(burn_in) for name, each in entrants.items()}
+        return cls(problem, entrants, *_times(entrants, burn_in, horizon), listed, levels, dtype)
 
     def simulations(self, entrant: Entrant) -> list[Simulation]:
         found = []
@@ -121,16 +137,18 @@ class Plan:
         return "; ".join(repr(each.bound) if name is None else f"{name}: {each.bound!r}" for name, each in named)
 
 
-def _times(entrants: list[Entrant], burn_in: float | None, horizon: float | None) -> tuple[float, float]:
+def _times(entrants: dict[str | None, Entrant], burn_in: float | None, horizon: float | None) -> tuple[float, float]:
     """Those given, and for the others ones that suit the slowest stable setting."""
-    cells = [cell for entrant in entrants for cell in entrant.transients]
+    cells = [cell for entrant in entrants.values() for cell in entrant.transients]
     is_chosen = burn_in is None or horizon is None
     horizon = horizon or mixing.ample_horizon(cells)
     if horizon is not None and burn_in is None:
         burn_in = mixing.ample_burn_in(cells, horizon)
+    if horizon is not None and burn_in is None and any(cell.decays for cell in cells):
+        raise ValueError(f"{mixing.HELD_BACK}, or give a burn_in")
     if horizon is None or burn_in is None:
         raise ValueError("the mean dynamics of no setting decay, so they suggest no burn_in or horizon; give both")
-    longest = (burn_in + horizon) / min(float(np.min(entrant.alpha)) for entrant in entrants)
+    longest = (burn_in + horizon) / min(float(np.min(entrant.alpha)) for entrant in entrants.values())
     if is_chosen and longest > MOST_CHOSEN_STEPS:
         raise ValueError(
             f"the slowest mode calls for burn_in={burn_in:g} and horizon={horizon:g}, which is {longest:.2g} steps "

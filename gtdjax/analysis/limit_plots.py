@@ -15,6 +15,7 @@ from gtdjax.core import datasets
 from gtdjax.core.checks import one_of
 
 UPPER_BOUND = Line2D([], [], color="0.3", marker="v", fillstyle="none", linestyle="none", markersize=5)
+NO_INTERVAL = Line2D([], [], color="0.3", marker="o", fillstyle="none", linestyle="none", markersize=4)
 INFINITE = Line2D([], [], color="0.3", marker="x", linestyle="none", markersize=5)
 
 
@@ -77,10 +78,17 @@ def scaling(
         _readable_ticks(ax.yaxis)
     if has_bounds:
         entries.append((UPPER_BOUND, "upper bound"))
+    if (np.isfinite(values) & np.isinf(study[f"{quantity}_high"])).any():
+        entries.append((NO_INTERVAL, "no finite interval"))
+    if values.isnull().any():
+        entries.append((Line2D([], [], linestyle="none"), f"{int(values.isnull().sum())} of {values.size} not mixed"))
     if np.isinf(values).any():
         entries.append((INFINITE, "infinite"))
     if prediction is not None:
-        entries.append((style.PREDICTION, "prediction"))
+        # Only the first-order theory has the covariance of the average.
+        is_first_order = prediction.get("averaged_cov", xr.DataArray(np.nan)).notnull()
+        order = "first-order " if is_first_order.all() else "exact or first-order " if is_first_order.any() else ""
+        entries.append((style.PREDICTION, f"{order}prediction"))
     return style.finish(ax, style.title(x), style.title(quantity), entries, beside=len(entries) > 3)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike, DTypeLike
 
-from gtdjax.analysis import estimates, intervals, long_run, mixing
+from gtdjax.analysis import estimates, intervals, long_run, mixing, pilots
 from gtdjax.analysis.limit_folders import LimitFolder
 from gtdjax.analysis.limit_plans import Entrant, Plan
 from gtdjax.analysis.trends import extrapolate, scaling
@@ -130,12 +130,13 @@ def _advice(plan: Plan, name: str | None, found: xr.Dataset) -> str:
     entrant = plan.entrants[name]
     needed = mixing.ample_burn_in(entrant.transients, plan.horizon)
     lead = f"no setting of {name or entrant.subject.description.name} has mixed, so it has no moments: "
+    if needed is None and any(cell.decays for cell in entrant.transients):
+        followed = max(plan.burn_in, pilots.MOST_STEPS * np.max(entrant.alpha))
+        return lead + f"{mixing.HELD_BACK}, or try burn_in={10 * followed:g}"
     if needed is None:
         return lead + "its mean dynamics do not decay, so no burn_in would do"
     if found.diverged.all():
         return lead + "runs of each have diverged"
-    if needed <= plan.burn_in and any(cell.delay for cell in entrant.transients):
-        return lead + f"a constraint holds its runs back; start nearer the limit, or try burn_in={10 * needed:g}"
     if needed <= plan.burn_in:
         return lead + "its runs have no noise beside which a transient is negligible"
     return lead + f"burn_in={needed:g} would do, which is {needed / np.min(entrant.alpha):.2g} steps at the smallest α"
@@ -164,7 +165,7 @@ def _of_entrant(
     gathered = _gathered(entrant, parts)
     runs, within = _runs(gathered, optimum)
     lost = gathered.diverged
-    support = long_run.support(subject, entrant.solution, entrant.transients)
+    support = long_run.support(subject, entrant.solution, entrant.transients, plan.burn_in + plan.horizon)
     is_finite = support >= long_run.Support.VALUES
     moments = estimates.moments(runs, within, support, confidence)
     rate = sweep.stack(cell.rate for cell in entrant.transients)
@@ -173,11 +174,6 @@ def _of_entrant(
     standard_error = (moments["averaged_variance"] / len(plan.seeds)) ** 0.5
     negligible = xr.ufuncs.maximum(moments["bias_norm"] / 100, standard_error / 4)
     has_settled = sweep.stack(cell.has_settled(plan.burn_in) for cell in entrant.transients)
-    # No theory bounds how long a constraint holds noisy runs back, so they must also be seen to be at rest.
-    is_delayed = sweep.stack(cell.delay > 0 for cell in entrant.transients)
-    if is_delayed.any():
-        is_at_rest = mixing.seen_at_rest(gathered, entrant.solution, moments["variance"] ** 0.5, negligible + 1e-10)
-        has_settled = has_settled & (is_at_rest | ~is_delayed)
     mixed = has_settled & (transient <= negligible + 1e-10) & ~lost.any("seed")
     is_given = mixed | lost.any("seed") | ~is_finite
     moments = {name: values.where(is_given.variable) for name, values in moments.items()}

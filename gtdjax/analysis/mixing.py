@@ -1,22 +1,17 @@
 """How long the runs of a limit study take to forget their start."""
 
-import dataclasses
 import math
 from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
-import xarray as xr
 
-from gtdjax.analysis import norms
 from gtdjax.core.sweeps import select
 from gtdjax.problems import markov
 from gtdjax.problems.problem import Problem
-from gtdjax.rules.iterates import Iterates
-from gtdjax.theory import paths, penalties, progress
+from gtdjax.theory import progress
 from gtdjax.theory.basis import once_per_problem
 from gtdjax.theory.dynamics import Dynamics
-from gtdjax.theory.limit_sets import LimitSet
 from gtdjax.theory.linearisation import linearise
 from gtdjax.theory.solution import Solution
 from gtdjax.theory.subject import Subject, first_values
@@ -27,25 +22,14 @@ MIXING_TIMES = 5
 HORIZON_TIMES = 20
 LEFT_OF_TRANSIENT = 1e-7
 
-NEAR = 1e-3
-"""Within this share of its first distance, or of the limit's size, a path moves as it does at the limit."""
-
-SEARCHED_TIMES = (20, 400, 8000)
-"""In time constants, how far to follow a path that is not yet near."""
-
-MOST_SEARCHED_STEPS = 10**7
-
-DELAY_MARGIN = 3
-"""A constraint cuts noisy steps more than it cuts their mean, so runs arrive later than the mean path."""
-
-DRIFT_CONFIDENCE = 1 - 1e-5
+HELD_BACK = "a constraint holds the runs back for longer than they were followed; start nearer the limit"
 
 
 class Transient(NamedTuple):
     """The mean ODE of one setting near its limit, z′ = generator·z, from ``gap``. ``size`` is that of the limit.
 
-    Runs follow it ``slowdown`` times more slowly, because of the chain, and later by ``delay``, because of the
-    constraints, mirror or regulariser that they meet on the way.
+    Runs follow it ``slowdown`` times more slowly and later by ``delay``, because of the chain and of the constraints,
+    mirror or regulariser that they meet on the way. The delay is ``inf`` if they were not seen to arrive.
     """
 
     rate: float
@@ -73,6 +57,9 @@ class Transient(NamedTuple):
 
     def gap_at(self, time: float) -> np.ndarray:
         return scipy.linalg.expm(self.generator * time) @ self.gap
+
+    def distance_at(self, time: float) -> float:
+        return float(np.linalg.norm(self.gap_at(time)[self.is_theta]))
 
     def left(self, burn_in: float, horizon: float) -> float:
         """What remains of it in the mean of θ over the horizon."""
@@ -111,8 +98,6 @@ def transients(subject: Subject, solution: Solution) -> list[Transient]:
             size=float(np.linalg.norm(limit.theta)),
             slowdown=1 + memory * _gain(dynamics, alpha, beta),
         )
-        if transient.decays and _bends(iterates):
-            transient = transient._replace(delay=_delay(transient, iterates, dynamics, limit, alpha))
         found.append(transient)
     return found
 
@@ -131,40 +116,6 @@ def _gain(dynamics: Dynamics, alpha: float, beta: float | None) -> float:
     return float(alpha * abs(np.trace(dynamics.drive)) + (beta or 0.0) * abs(np.trace(dynamics.G)))
 
 
-def _bends(iterates: Iterates) -> bool:
-    constraints = (iterates.theta.radius, iterates.x.radius, iterates.theta.mirror)
-    return any(part is not None for part in constraints) or penalties.ridge_weight(iterates.regularizer) is None
-
-
-def _delay(linear: Transient, iterates: Iterates, dynamics: Dynamics, limit: LimitSet, alpha: float) -> float:
-    """How much later than the linear ODE the projected mean iteration comes near the limit."""
-    eigenvalues = np.linalg.eigvals(linear.generator)
-    pace = max(float(np.min(-eigenvalues.real / np.abs(eigenvalues) ** 2)) / 20, alpha / 100)
-    beta = None if iterates.beta is None else np.asarray(iterates.beta) * pace / alpha
-    paced = dataclasses.replace(iterates, alpha=pace, beta=beta)
-    for span in SEARCHED_TIMES:
-        steps = min(span / linear.rate / pace, MOST_SEARCHED_STEPS)
-        marks = np.unique(np.linspace(0, steps, 81).astype(int))
-        errors = paths.iterate([paced], [dynamics], marks)[0, :, : len(limit.theta)] - limit.theta
-        distances = np.linalg.norm(errors - errors @ limit.null.T @ limit.null, axis=1)
-        near = NEAR * max(distances[0], linear.size)
-        if distances[-1] <= near or steps == MOST_SEARCHED_STEPS:
-            break
-    times = pace * marks
-    expected = np.array([np.linalg.norm(linear.gap_at(time)[linear.is_theta]) for time in times])
-    arrival, expected_arrival = (times[~(each <= near)].max(initial=0) for each in (distances, expected))
-    return DELAY_MARGIN * max(float(arrival - expected_arrival), 0.0)
-
-
-def seen_at_rest(runs: xr.Dataset, solution: Solution, spread: xr.DataArray, negligible: xr.DataArray) -> xr.DataArray:
-    """Whether the runs lie about the limit, within a few times their ``spread``, and have no drift."""
-    means = runs.theta_mean.astype(float)
-    with np.errstate(all="ignore"):
-        drift = norms.of_norm(runs.final_theta - means, DRIFT_CONFIDENCE).low
-        offset = solution.distance(means.mean("seed", skipna=False))
-    return (drift <= negligible) & (offset <= 3 * spread + negligible)
-
-
 def ample_horizon(cells: list[Transient]) -> float | None:
     """For every cell that is stable, or None if there is none."""
     times = [cell.time_constant for cell in cells if cell.decays]
@@ -172,7 +123,7 @@ def ample_horizon(cells: list[Transient]) -> float | None:
 
 
 def ample_burn_in(cells: list[Transient], horizon: float) -> float | None:
-    times = [cell.burn_in(horizon) for cell in cells if cell.decays]
+    times = [cell.burn_in(horizon) for cell in cells if cell.decays and cell.delay < np.inf]
     return rounded_up(max(times)) if times else None
 
 

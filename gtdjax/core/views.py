@@ -49,11 +49,11 @@ class Crossed(View):
     def read(self, picks: list[np.ndarray]) -> np.ndarray:
         chosen = dict(zip(self.dims, picks[1:], strict=True))
         values = np.empty([len(pick) for pick in picks], self.dtype)
-        for row, index in zip(values, picks[0], strict=True):
+        for row, index in enumerate(picks[0]):
             own = self.variables[index]
             parts = {dim: chosen[dim] for dim in self.dims if dim in own.dims}
             parts = {dim: part for dim, part in parts.items() if not np.array_equal(part, np.arange(own.sizes[dim]))}
-            row[...] = own.isel(parts).compute().set_dims(self.dims).values
+            values[row] = own.isel(parts).compute().set_dims(self.dims).values
         return values
 
     def as_array(self) -> Values:

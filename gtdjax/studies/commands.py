@@ -5,7 +5,7 @@ import dataclasses
 import datetime
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import gtdjax as gj
@@ -38,7 +38,7 @@ def run(
 ) -> str:
     study = study_file.read(path, overrides)
     with study_file.located(path):
-        _experiments(study, first_seeds=3)
+        compute = _checked(study)
     folder = Folder(out)
     folder.require_kind(study.kind)
     ledger = Ledger(folder)
@@ -51,7 +51,7 @@ def run(
 
     with _client(scheduler) as client:
         placement = dataclasses.replace(Placement.read(out, client, shard), lazy=True, accepted=keep_copy)
-        result = _result(study, placement, progress)
+        result = compute(placement, progress)
     if result is None:
         assert shard is not None
         return f"Shard {shard[0]}/{shard[1]} is finished, and other runs are missing. See: gtdjax status {out}"
@@ -60,12 +60,17 @@ def run(
     return reports.write(folder, result, heading, functools.partial(predictions.of_study, study))
 
 
-def _result(study: Study, placement: Placement, progress: bool | None) -> reports.Result | None:
+def _checked(study: Study) -> Callable[[Placement, bool | None], reports.Result | None]:
+    """What runs the study, once a few of its seeds have been planned."""
     if study.kind == "limits":
-        return limits.run(_limit_plan(study), _confidence(study), placement, progress)
+        plan = _limit_plan(study)
+        for simulation in dataclasses.replace(plan, seeds=plan.seeds[:3]).all_simulations:
+            Experiment.plan(*simulation, in_memory=False)
+        return functools.partial(limits.run, plan, _confidence(study))
+    _experiments(study, first_seeds=3)
     if study.kind == "comparison":
-        return comparison.run_leaves(_leaves(study), placement, progress)
-    return simulate.run(Simulation(study.problem, study.algorithm, Request.read(**study.options)), placement, progress)
+        return functools.partial(comparison.run_leaves, _leaves(study))
+    return functools.partial(simulate.run, Simulation(study.problem, study.algorithm, Request.read(**study.options)))
 
 
 def _confidence(study: Study) -> float:
@@ -159,7 +164,9 @@ def _estimated_seconds(runner: Runner) -> float:
 def status(out: Path) -> str:
     manifest = loading.existing_manifest(folder := Folder(out))
     facts = "".join(
-        f"\n  {key}: {manifest[key]}" for key in ("problem", "algorithm", "steps", "episodes") if key in manifest
+        f"\n  {key}: {manifest[key]}"
+        for key in ("problem", "algorithm", "steps", "episodes", "burn_in", "horizon")
+        if key in manifest
     )
     if manifest["kind"] == "comparison":
         facts = "".join(f"\n  {part['algorithm']} on {part['problem']}" for part in manifest["parts"])

@@ -1,6 +1,7 @@
 """The tables and the figure of a limit study."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from gtdjax.studies.panels import Outputs, panels
 
 TABLES = ("cells", "trends")
 FIGURES = ("limits",)
+QUANTITIES = ("bias_norm", "variance")
 
 
 def outputs(study: xr.Dataset, theory: Mapping[str, xr.Dataset]) -> Outputs:
@@ -39,7 +41,8 @@ def _cells(study: xr.Dataset) -> pd.DataFrame:
     if "bias_resolved" in study:
         # Below the noise only the upper bound tells anything.
         study = study.assign(bias_norm=study.bias_norm.where(study.bias_resolved | np.isinf(study.bias_norm)))
-    columns = ["stepsize_beta", "bias_norm", "bias_norm_low", "bias_norm_high", "variance", "mse", "diverged", "mixed"]
+    estimates = [name + end for name in ("bias_norm", "variance", "mse") for end in ("", "_low", "_high")]
+    columns = ["stepsize_beta", *estimates, "diverged", "mixed"]
     cells = study[[name for name in columns if name in study]].reset_coords(drop=True)
     if "stepsize_beta" in cells and "beta" not in cells.dims:
         cells = cells.rename(stepsize_beta="beta")
@@ -49,11 +52,23 @@ def _cells(study: xr.Dataset) -> pd.DataFrame:
 
 def _trends(study: xr.Dataset) -> pd.DataFrame:
     rows: dict[str, np.ndarray] = {}
+    # Stepsizes that move together have one slope, which is not the sum of two.
+    has_beta = "stepsize_beta" in study and bool(study.stepsize_beta.notnull().all())
+    is_on_a_line = (
+        has_beta
+        and study.mixed.ndim == 1
+        and all(np.ptp(study[f"stepsize_{name}"].values) for name in ("alpha", "beta"))
+    )
+    study = study if has_beta or "stepsize" not in study.dims else study.sel(stepsize=["alpha"])
     for name in ("bias_norm_slope", "variance_slope", "mse_slope", "extrapolated_bias_norm"):
         if name in study and set(study[name].dims) <= {"stepsize"}:
             ends = study[[name, f"{name}_low", f"{name}_high"]].to_dataarray("end")
             if "stepsize" in ends.dims:
-                rows |= {f"{name} in {each}": ends.sel(stepsize=each).values for each in ends.stepsize.values}
+                other = {"alpha": ", as beta follows", "beta": ", as alpha follows"} if is_on_a_line else {}
+                rows |= {
+                    f"{name} in {each}{other.get(each, '')}": ends.sel(stepsize=each).values
+                    for each in ends.stepsize.values
+                }
             else:
                 rows[name] = ends.values
     return pd.DataFrame.from_dict(rows, "index", columns=["value", "low", "high"]).rename_axis("quantity")
@@ -63,6 +78,30 @@ def _short(label: object) -> str:
     return f"{label:g}" if isinstance(label, float) else style.text(label)
 
 
+def _spread(size: int, most: int) -> np.ndarray:
+    return np.unique(np.linspace(0, size - 1, most).round().astype(int))
+
+
+def _place(study: xr.Dataset, dims: Iterable[Hashable]) -> str:
+    return ", ".join(f"{style.title(dim)} = {_short(study[dim].item())}" for dim in dims)
+
+
+def _scaling(
+    study: xr.Dataset, name: str, prediction: xr.Dataset | None, x: str, fixed: list[Hashable], ax: Axes
+) -> None:
+    plots.scaling(study, name, prediction=prediction, x=x, ax=ax).set_title(_place(study, fixed), fontsize="small")
+
+
+def _escape(study: xr.Dataset, x: Hashable, ax: Axes) -> None:
+    """Of one algorithm, along ``x``, at the first values of its other axes."""
+    ((name,), own), *_ = scoring.leaves(study).items()
+    fixed = [dim for dim in own.mixed.dims if dim != x]
+    ray = own.isel(dict.fromkeys(fixed, 0))
+    ray = ray.isel({x: _spread(ray.sizes[x], 12)}) if x in ray.dims else ray
+    title = ", ".join(filter(None, (style.text(name), _place(ray, fixed))))
+    plots.escape(ray, ax=ax).set_title(title, fontsize="small")
+
+
 def _limits_figure(study: xr.Dataset, prediction: xr.Dataset | None, stability: xr.Dataset | None) -> Figure:
     dims = list(study.mixed.dims)
     drawings: list[Callable[[Axes], object]] = []
@@ -70,14 +109,11 @@ def _limits_figure(study: xr.Dataset, prediction: xr.Dataset | None, stability: 
     others = [dim for dim in dims if dim != x]
     # Two axes fit in a figure. The others are shown at their first values.
     few = study.isel(dict.fromkeys(others[1:], 0))
-    few = few.isel({dim: np.unique(np.linspace(0, few.sizes[dim] - 1, 5).round().astype(int)) for dim in others[:1]})
+    few = few.isel({dim: _spread(few.sizes[dim], 8 if dim == "algorithm" else 5) for dim in others[:1]})
     if x is not None:
-        drawings.append(lambda ax: plots.scaling(few, "bias_norm", prediction=prediction, x=str(x), ax=ax))
-        drawings.append(lambda ax: plots.scaling(few, "variance", prediction=prediction, x=str(x), ax=ax))
-    ray = few.isel(dict.fromkeys(others[:1], 0))
-    ray = ray if x is None else ray.isel({x: np.unique(np.linspace(0, ray.sizes[x] - 1, 6).round().astype(int))})
-    place = ", ".join(f"{style.title(dim)} = {_short(ray[dim].item())}" for dim in others)
-    drawings.append(lambda ax: plots.escape(ray, ax=ax).set_title(place, fontsize="small"))
+        drawings += [functools.partial(_scaling, few, name, prediction, str(x), others[1:]) for name in QUANTITIES]
+    names = study.algorithm.values.tolist() if "algorithm" in dims else [None]
+    drawings += [functools.partial(_escape, study if name is None else study.sel(algorithm=name), x) for name in names]
     rates = {name: study[f"stepsize_{name}"].variable for name in ("alpha", "beta") if f"stepsize_{name}" in study}
     plane = study.mse.isel(dict.fromkeys(others[1:], 0))
     if (
@@ -89,7 +125,7 @@ def _limits_figure(study: xr.Dataset, prediction: xr.Dataset | None, stability: 
         plane = xr.DataArray(plane.variable, name="mse").rename({dim: f"_{dim}" for dim in plane.dims})
         coords = {name: ([f"_{dim}" for dim in rate.dims], rate.values) for name, rate in rates.items()}
         drawings.append(lambda ax: plots.heat_map(plane.assign_coords(coords), stability=stability, ax=ax))
-    figure, axes = panels(len(drawings))
+    figure, axes = panels(len(drawings), (5.6, 3.5), 2)
     for draw, ax in zip(drawings, axes, strict=False):
         draw(ax)
     return figure

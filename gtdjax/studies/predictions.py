@@ -50,7 +50,7 @@ def _moments(problem: gj.Problem, algorithm: Learner) -> xr.Dataset | None:
     """The exact ones if there are any, and else those of first order."""
     for predict in (gj.theory.stationary_moments, gj.theory.gaussian_moments):
         with contextlib.suppress(NotCovered):
-            return predict(problem, algorithm)[["theta_mean", "theta_cov", "bias"]]
+            return predict(problem, algorithm).drop_vars(["spectral_radius", "relative_se"], errors="ignore")
     return None
 
 

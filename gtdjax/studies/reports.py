@@ -108,6 +108,8 @@ def write(folder: Folder, result: Result, heading: Heading, theory: Theory) -> s
     )
     printed = [each for each in outputs.values() if isinstance(each, pd.DataFrame)][:1]
     shown = [table.to_string(float_format="{:.4g}".format, na_rep="", max_rows=PRINTED_ROWS) for table in printed]
+    if "burn_in" in result.attrs:
+        shown.append(f"burn_in = {result.attrs['burn_in']:g} and horizon = {result.attrs['horizon']:g}")
     written = f"Written to {folder.path}, on {len(seeds):,} seeds: {', '.join(contents) or 'the runs'}"
     return "\n\n".join(filter(None, (heading.title, *shown, result.attrs.get("mixing"), written)))
 

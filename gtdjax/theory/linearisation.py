@@ -63,7 +63,9 @@ def linearise(iterates: Iterates, dynamics: Dynamics, limit: LimitSet) -> Linear
     x_push = affine(dynamics.pull, limit.theta) - dynamics.G @ limit.x
     x_rows, x_binds = _reflected(np.hstack([dynamics.pull[:, :-1], -dynamics.G]), size, limit.x, x_push, scale)
     if (mirror := iterates.theta.mirror) is not None:
-        theta_rows = np.nan_to_num(_mirror_slope(mirror, limit.theta), nan=0.0, posinf=AT_A_KINK) @ theta_rows
+        theta_rows = (
+            np.nan_to_num(_mirror_slope(mirror, _off_the_axes(limit.theta)), nan=0.0, posinf=AT_A_KINK) @ theta_rows
+        )
 
     # On a boundary, the constraint holds the iterate's radial part still.
     theta_frame = _complement([*limit.null, *([limit.theta] if theta_binds else [])], size)
@@ -71,6 +73,12 @@ def linearise(iterates: Iterates, dynamics: Dynamics, limit: LimitSet) -> Linear
     frame = scipy.linalg.block_diag(theta_frame, x_frame if dynamics.G.any() else x_frame[:0])
     jacobian = frame @ np.vstack([theta_rows, x_rows]) @ frame.T
     return Linearisation(frame, jacobian, np.arange(len(frame)) < len(theta_frame), theta_binds or x_binds)
+
+
+def _off_the_axes(theta: np.ndarray) -> np.ndarray:
+    """Where a component is 0, a mirror's slope is 0 or infinite. Noise keeps a run away from there."""
+    least = 0.05 * (np.abs(theta).max() or 1.0)
+    return np.where(np.abs(theta) < least, least, theta)
 
 
 def _reflected(
