@@ -14,6 +14,18 @@ from gtdjax.core.memory import require_memory
 Values: TypeAlias = np.ndarray | indexing.ExplicitlyIndexed
 
 
+def sliced(positions: np.ndarray) -> np.ndarray | slice:
+    """As a slice if they are consecutive, since a slice copies nothing."""
+    is_run = positions.size and (np.diff(positions) == 1).all()
+    return slice(int(positions[0]), int(positions[-1]) + 1) if is_run else positions
+
+
+def box(rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray | slice, ...]:
+    """An index of all these rows at all these columns."""
+    both = (sliced(rows), sliced(columns))
+    return both if any(isinstance(each, slice) for each in both) else np.ix_(rows, columns)
+
+
 class View(BackendArray, abc.ABC):
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.shape = shape
@@ -51,9 +63,8 @@ class Crossed(View):
         values = np.empty([len(pick) for pick in picks], self.dtype)
         for row, index in enumerate(picks[0]):
             own = self.variables[index]
-            parts = {dim: chosen[dim] for dim in self.dims if dim in own.dims}
-            parts = {dim: part for dim, part in parts.items() if not np.array_equal(part, np.arange(own.sizes[dim]))}
-            values[row] = own.isel(parts).compute().set_dims(self.dims).values
+            parts = {dim: sliced(chosen[dim]) for dim in self.dims if dim in own.dims}
+            values[row] = own.isel(parts).set_dims(self.dims).values
         return values
 
     def as_array(self) -> Values:

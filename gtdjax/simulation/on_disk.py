@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
+from gtdjax.core import views
 from gtdjax.engine import devices, threads
 from gtdjax.engine.runner import HEALTH, Piece, Runner
 from gtdjax.engine.tiling import Tiling
@@ -65,8 +66,9 @@ def _tasks(growth: Growth, is_own: Iterator[bool]) -> Iterator[tasks.Task]:
     folder = growth.folder
     for plan, experiment in growth.plans.items():
         runner_of = functools.cache(functools.partial(_runner, experiment))
-        for holding in _needed(plan, growth.seeds):
-            if next(is_own) and pieces.fault_of(folder, holding) is not None:
+        own = [holding for holding in _needed(plan, growth.seeds) if next(is_own)]
+        for holding, fault in zip(own, pieces.for_each(functools.partial(pieces.fault_of, folder), own), strict=True):
+            if fault is not None:
                 folder.begin("simulation", {})
                 runner = runner_of(holding.algorithm, holding.batch.tiling)
                 piece = Piece(np.sort(holding.settings), holding.seeds)
@@ -104,7 +106,7 @@ class _Into(NamedTuple):
         self.folder.write(pieces.checkpoint_name(self.holding), self._role, checkpoint)
 
     def finish(self, arrays: dict[str, np.ndarray]) -> None:
-        rows = np.argsort(np.argsort(self.holding.settings))
+        rows = views.sliced(np.argsort(np.argsort(self.holding.settings)))
         arrays = {name: values[rows] for name, values in arrays.items()}
         arrays[HEALTH] = np.packbits(arrays[HEALTH], -1)
         pieces.write(self.folder, self.holding, pieces.Contents(arrays, self.runner.packing.layout), results.versions())

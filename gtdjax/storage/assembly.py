@@ -1,6 +1,7 @@
 """The pieces of a simulation as one Dataset."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 
@@ -72,20 +73,23 @@ class _Runs:
         """(setting, seed, …) of some variables, at the positions ``inner`` within a run, from just their pieces."""
         dtypes = self.plans[0].dtypes
         values = {name: np.empty((len(settings), len(seeds), *map(len, inner[name])), dtypes[name]) for name in inner}
+
+        def copy(piece: Holding, places: np.ndarray) -> None:
+            columns = np.flatnonzero((places >= piece.seeds.start) & (places < piece.seeds.stop))
+            rows = np.flatnonzero(np.isin(settings, piece.settings)) if columns.size else columns
+            if not rows.size:
+                return
+            order = np.argsort(piece.settings)
+            own_rows = order[np.searchsorted(piece.settings, settings[rows], sorter=order)]
+            own_runs = views.box(own_rows, places[columns] - piece.seeds.start)
+            for name, block in self._contents(piece, list(inner)).items():
+                for axis, pick in enumerate(inner[name], 2):
+                    block = block[(*[slice(None)] * axis, views.sliced(pick))]
+                values[name][views.box(rows, columns)] = block[own_runs]
+
         for plan in self.plans:
-            places = plan.frame.indexes["seed"].get_indexer(seeds)
-            for piece in (piece for piece in plan.holdings if piece.algorithm == self.algorithm):
-                columns = np.flatnonzero((places >= piece.seeds.start) & (places < piece.seeds.stop))
-                rows = np.flatnonzero(np.isin(settings, piece.settings)) if columns.size else columns
-                if not rows.size:
-                    continue
-                order = np.argsort(piece.settings)
-                own_rows = order[np.searchsorted(piece.settings, settings[rows], sorter=order)]
-                own_runs = np.ix_(own_rows, places[columns] - piece.seeds.start)
-                for name, block in self._contents(piece, list(inner)).items():
-                    for axis, pick in enumerate(inner[name], 2):
-                        block = block if np.array_equal(pick, np.arange(block.shape[axis])) else block.take(pick, axis)
-                    values[name][np.ix_(rows, columns)] = block[own_runs]
+            own = [piece for piece in plan.holdings if piece.algorithm == self.algorithm]
+            pieces.for_each(functools.partial(copy, places=plan.frame.indexes["seed"].get_indexer(seeds)), own)
         return values
 
     def _contents(self, piece: Holding, names: list[str]) -> dict[str, np.ndarray]:

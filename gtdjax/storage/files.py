@@ -20,7 +20,7 @@ def read(path: Path) -> bytes | None:
         raise OSError(error.errno, f"cannot read {path}: {error.strerror}. Mend this and try again") from error
 
 
-def write(path: Path, data: bytes, replace: bool = True, guard: Callable[[], None] = lambda: None) -> None:
+def write(path: Path, *chunks: bytes, replace: bool = True, guard: Callable[[], None] = lambda: None) -> None:
     """Write atomically. Unless ``replace``, a file that exists, or that another process writes first, stays.
 
     ``guard`` may refuse, both at the start and at the last moment.
@@ -30,7 +30,7 @@ def write(path: Path, data: bytes, replace: bool = True, guard: Callable[[], Non
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with temporary.open("wb") as file:
-            file.write(data)
+            file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
         guard()

@@ -79,7 +79,7 @@ class Folder:
         return [Path(subfolder, name).as_posix() for subfolder in OWN_NAMES for name in self.names_in(subfolder)]
 
     def read(self, name: str, role: str | None) -> bytes | None:
-        """The contents, or None if there is no such file. It raises ``Unsound`` unless the file has this ``role``."""
+        """All its bytes, or None if there is no such file. It raises ``Unsound`` unless the file has this ``role``."""
         path = self.path / name
         if (data := files.read(self._place / name)) is None:
             return None
@@ -87,15 +87,16 @@ class Folder:
         listed = self.manifest.get("from_format_1", {})
         if not seals.is_sealed(data) and (self.is_format_1 or listed.get(name) == seals.checksum(data)):
             return data
-        contents, seal = seals.opened(data, path)
+        seal = seals.seal_of(data, path)
         if seal.study != self.study:
             raise Unsound(path, "belongs to another study")
         if role not in (None, seal.role):
             raise Unsound(path, "is out of date, or out of place")
-        return contents
+        return data
 
     def write(self, name: str, role: str, contents: bytes, replace: bool = True) -> None:
-        files.write(self._place / name, seals.sealed(contents, Seal(self.study, role)), replace, self.require_same)
+        line = seals.last_line(contents, Seal(self.study, role))
+        files.write(self._place / name, contents, line, replace=replace, guard=self.require_same)
 
     def remove(self, name: str) -> None:
         self.require_same()
@@ -162,4 +163,4 @@ class Folder:
     def _former_study(self) -> str | None:
         """Of a simulation whose manifest is lost."""
         data = files.read(self._place / "plans/0.nc")
-        return seals.opened(data, self.path / "plans/0.nc")[1].study if data and seals.is_sealed(data) else None
+        return seals.seal_of(data, self.path / "plans/0.nc").study if data and seals.is_sealed(data) else None

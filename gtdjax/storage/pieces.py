@@ -1,18 +1,24 @@
 """Pieces: the files of finished runs."""
 
 import io
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 import h5py
 import numpy as np
 import xarray as xr
 
+from gtdjax.core import resources
 from gtdjax.engine.runner import HEALTH, STATE
 from gtdjax.storage import files
 from gtdjax.storage.folder import Folder
 from gtdjax.storage.plans import Holding
 from gtdjax.storage.seals import Unsound
+
+T = TypeVar("T")
+
+MOST_READERS = 4
 
 
 class Contents(NamedTuple):
@@ -50,6 +56,15 @@ def read(folder: Folder, piece: Holding, names: Iterable[str]) -> Contents | Non
         # Format 1 has no checksum to tell.
         raise Unsound(folder.path / file_name(piece)) from error
     raise Unsound(folder.path / file_name(piece), "is out of place")
+
+
+def for_each(read: Callable[[Holding], T], holdings: Sequence[Holding]) -> list[T]:
+    """On a few threads, since reading and checking a file lets others run."""
+    pool = ThreadPoolExecutor(min(resources.cores(), MOST_READERS), "gtdjax")
+    try:
+        return list(pool.map(read, holdings))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def fault_of(folder: Folder, piece: Holding) -> str | None:

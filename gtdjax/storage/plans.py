@@ -190,7 +190,7 @@ def add_plan(folder: Folder, plan: StoredPlan, before: list[StoredPlan]) -> bool
     name = f"plans/{plan.number}.nc"
     data = _encoded(plan)
     folder.write(name, _role(before), data, replace=False)
-    return folder.read(name, _role(before)) == data
+    return (folder.read(name, _role(before)) or b"").startswith(data)
 
 
 def _role(before: list[StoredPlan]) -> str:

@@ -30,22 +30,24 @@ def checksum(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def sealed(contents: bytes, seal: Seal) -> bytes:
-    """With the seal as a last line, which readers of netCDF and zip files pass over."""
-    marked = contents + MARK + f"{seal.study} {seal.role} ".encode()
-    return marked + checksum(marked).encode()
+def last_line(contents: bytes, seal: Seal) -> bytes:
+    """The seal as it follows the contents. Readers of netCDF and zip files pass over it."""
+    line = MARK + f"{seal.study} {seal.role} ".encode()
+    digest = hashlib.sha256(contents)
+    digest.update(line)
+    return line + digest.hexdigest().encode()
 
 
 def is_sealed(data: bytes) -> bool:
     return MARK in data[-LONGEST_SEAL:]
 
 
-def opened(data: bytes, path: Path) -> tuple[bytes, Seal]:
+def seal_of(data: bytes, path: Path) -> Seal:
     if not is_sealed(data) or checksum(memoryview(data)[:-CHECKSUM_LENGTH]).encode() != data[-CHECKSUM_LENGTH:]:
         raise Unsound(path)
     end = data.rindex(MARK)
     study, _, role = data[end + len(MARK) : -CHECKSUM_LENGTH].decode().strip().partition(" ")
-    return data[:end], Seal(study, role)
+    return Seal(study, role)
 
 
 def sealed_json(fields: Mapping[str, Json]) -> bytes:

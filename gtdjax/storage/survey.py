@@ -33,8 +33,13 @@ class Survey:
 
     @functools.cached_property
     def _missing(self) -> list[tuple[StoredPlan, Holding, str]]:
-        found = ((plan, each, pieces.fault_of(self.folder, each)) for plan in self.plans for each in plan.holdings)
-        return [(plan, piece, fault) for plan, piece, fault in found if fault is not None]
+        check = functools.partial(pieces.fault_of, self.folder)
+        return [
+            (plan, piece, fault)
+            for plan in self.plans
+            for piece, fault in zip(plan.holdings, pieces.for_each(check, plan.holdings), strict=True)
+            if fault is not None
+        ]
 
     @functools.cached_property
     def finished_seeds(self) -> np.ndarray:
