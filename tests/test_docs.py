@@ -7,6 +7,7 @@ import matplotlib.pyplot as plt
 import nbclient
 import nbformat
 import pytest
+import xarray as xr
 
 import gtdjax as gj
 from gtdjax.studies import cli
@@ -30,10 +31,11 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 
 def test_the_study_files_run(tmp_path):
-    (tmp_path / "shown.toml").write_text(blocks(ROOT / "docs/studies.md", "toml")[0], encoding="utf-8")
-    for study in tmp_path / "shown.toml", ROOT / "docs/example/study.toml":
+    for number, block in enumerate(blocks(ROOT / "docs/studies.md", "toml")):
+        (tmp_path / f"shown-{number}.toml").write_text(block, encoding="utf-8")
+    for study in *tmp_path.glob("*.toml"), ROOT / "docs/example/study.toml":
         assert not cli.main(["run", str(study), "--out", str(tmp_path / study.stem), "--seeds", "3"])
-        assert gj.load(tmp_path / study.stem).sizes["seed"] == 3
+        assert xr.DataTree.from_dict({"all": gj.load(tmp_path / study.stem)}).leaves[0].sizes["seed"] == 3
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
