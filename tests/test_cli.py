@@ -10,7 +10,7 @@ from examples import random_mdp
 
 import gtdjax as gj
 from gtdjax.core.sweeps import Sweep
-from gtdjax.studies import study_file
+from gtdjax.studies import copies, study_file
 from gtdjax.studies.cli import BUNDLED, main
 
 STUDY = """
@@ -138,6 +138,24 @@ def test_a_mistake_gets_one_line_that_names_the_file_and_the_key(study, gtdjax, 
     error = gtdjax("run", study, "--out", "out", code=1)
     assert error.startswith(f"gtdjax: {study}: ") and message in error and error.count("\n") == 1
     assert sorted(path.name for path in tmp_path.iterdir()) == ["own"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'problem.name = "baird"\nrun.steps = 10\nalgorithms.TD.alpha = 0.1\nrun.window = [5, 11]',
+        'problem = { name = "baird" }\nrun = { steps = 10, window = [5, 11] }\n[algorithms.TD]\nalpha = 0.1',
+        "[run]\r\nsteps = 1e1 # short\r\nwindow = [\r\n5,\r\n11,]\r\n"
+        '[problem]\r\nname = "baird"\r\n[algorithms.TD]\r\nalpha = 0.1',
+    ],
+    ids=["dotted keys", "inline tables", "comments and CRLF"],
+)
+def test_the_copy_of_a_study_has_its_overrides_however_it_is_written(text, tmp_path):
+    (tmp_path / "mine.toml").write_bytes(text.encode())
+    study = study_file.read(tmp_path / "mine.toml", {"steps": 20, "seeds": 3})
+    (tmp_path / "copy.toml").write_bytes(copies.as_run(study, "copy.toml")["copy.toml"])
+    again = study_file.read(tmp_path / "copy.toml")
+    assert (again.title, again.options) == ("mine", {"steps": 20, "window": [10, 21], "seeds": 3})
 
 
 def test_list_and_init(gtdjax, tmp_path, monkeypatch):

@@ -101,6 +101,29 @@ def test_one_table_and_one_figure_across_problems(aggregate, oracle, tree):
     np.testing.assert_allclose([bar.get_height() for bar in ax.patches], [1, 1, *ratios])
 
 
+def test_the_mean_over_a_window_is_the_area_only_if_it_spans_the_curve():
+    def result(window):
+        options = {"steps": 100, "seeds": 3, "at": 100, "window": window, "statistics": "mean_rmsve"}
+        return gj.simulate(PROBLEMS["own"], gj.TD(0.05), **options)
+
+    whole, late = result((0, 100)), result((90, 101))
+    scores = compare.scores({"whole": whole, "late": late, "early": whole.sel(step=slice(10))})
+    np.testing.assert_allclose(scores["whole"], whole.rmsve[:, :100].mean("step"))
+    np.testing.assert_allclose(scores["late"], np.trapezoid(late.rmsve) / 100)
+    np.testing.assert_allclose(scores["early"], np.trapezoid(whole.rmsve[:, :11]) / 10)
+
+
+def test_an_algorithm_that_runs_away_at_every_setting_is_marked():
+    algorithms = {
+        "TD": gj.TD(gj.axis("alpha", [0.03, 0.1, 2])),
+        "GTDb": gj.GTDb(gj.axis("alpha", [0.003, 0.01]), eta=4),
+    }
+    tree = compare.run(gj.problems.baird(), algorithms, steps=1000, seeds=5)
+    ax = plots.sensitivity(tree["baird"])
+    assert legend(ax) == ["TD (off the scale)", "GTDb"] and ax.get_ylim()[1] < 1.3 * tree["baird/TD"].rmsve[0, 0, 0]
+    assert [text.get_text() for text in plots.bars(tree).texts] == [f"{compare.best(tree).rmsve_auc.max():.3g}"]
+
+
 def test_a_tree_is_rerun_and_compared_in_pairs_on_each_problem(tree):
     fresh, best = compare.rerun_best(PROBLEMS, ALGORITHMS, tree, seeds=10), compare.best(tree)
     alone = gj.simulate(PROBLEMS["loops"], gj.TD(best.alpha["loops", "TD"]), steps=400, seeds=range(50, 60), at=20)

@@ -47,7 +47,11 @@ def test_a_limit_study_opens_whole_and_takes_more_seeds(copied, updates):
     """Its runs are kept. Their analysis is today's, without the statistics that were not taken then."""
     stored = gj.load(FOLDER / "limit-study")
     xr.testing.assert_identical(stored, xr.load_dataset(FOLDER / "limit-study" / "limits.nc"))
-    more = format_1.limit_study(5, out=copied("limit-study"))
+    folder = copied("limit-study")
+    more = format_1.limit_study(5, out=folder)
+    shutil.copy(FOLDER / "limit-study" / "limits.nc", folder)
+    with pytest.raises(ValueError, match="not yet analysed"):
+        gj.load(folder)
     extending = sum(updates)
     fresh = format_1.limit_study(5)
     assert sum(updates) - 2 * extending == 4 * more.steps.sum()

@@ -106,6 +106,7 @@ def test_divergence_is_dated_by_the_recorded_steps_that_remain(grows):
     [
         ({"steps": 500}, r"All 15 stored runs would have to be computed again .* not recorded at step 125; .* at=5"),
         ({"steps": 800, "window": (200, 800)}, r"cover the window \(100, 400\); .* as in \(100, 800\)"),
+        ({"steps": 500, "window": (125, 500)}, r"at=5; and keep the window"),
         ({"steps": 400, "at": 2}, "recorded at other steps"),
         ({"algorithm": gtdb([0.01, 0.02, 0.1])}, r"lacks 1 of its 3 settings of GTDb, such as that at alpha = 0\.03"),
         ({"algorithm": gtdb(lam=0.6)}, "lacks 3 of its 3 settings"),
@@ -167,7 +168,7 @@ def test_seeds_that_were_left_behind_are_named_and_catch_up(grows, tmp_path):
     grows(functools.partial(run, seeds=2), 6 * 400)
     grows(run, 9 * 400)
     grows(functools.partial(run, steps=800, seeds=2), 6 * 400)
-    with pytest.raises(ValueError, match="3 seeds from 2 to 4 lack the settings or steps that were added"):
+    with pytest.raises(ValueError, match="added settings or steps are missing for 3 seeds from 2 to 4"):
         gj.load(tmp_path)
     grows(functools.partial(run, steps=800), 9 * 400)
 
@@ -176,7 +177,7 @@ def test_a_limit_study_takes_more_stepsizes_and_algorithms(tmp_path, updates):
     study = functools.partial(gj.limits.study, gj.problems.two_state(), burn_in=150, horizon=50, seeds=8, epsilon=1)
     study(gj.GTDb(gj.axis("alpha", [0.02, 0.01]), eta=2), out=tmp_path)
     alpha = gj.axis("alpha", [0.04, 0.02, 0.01])
-    more = {"GTDb": gj.GTDb(alpha, eta=gj.axis("eta", [2, 3])), "TD": gj.TD(alpha)}
+    more = {"TD": gj.TD(alpha), "GTDb": gj.GTDb(alpha, eta=gj.axis("eta", [2, 3]))}
     updates.clear()
     grown = study(more, out=tmp_path)
     assert sum(updates) == 8 * (3 * 35_000 - 30_000)

@@ -1,5 +1,6 @@
 """A limit study gives right numbers with intervals that cover, or none."""
 
+import functools
 import importlib.util
 from pathlib import Path
 
@@ -156,6 +157,19 @@ def test_the_burn_in_waits_where_noise_keeps_meeting_a_constraint():
     assert study.x_projected > 0.5 and study.bias_norm_low < 2.65 < study.bias_norm_high < 2.7
     with pytest.warns(UserWarning, match="burn_in=.* would do"):
         assert not gj.limits.study(gj.problems.two_state(), algorithm, seeds=32, burn_in=170, horizon=230).mixed
+
+
+@pytest.mark.parametrize("burn_in", [None, 0.5, 3])
+def test_the_burn_in_waits_for_a_start_within_a_ball_that_binds(burn_in):
+    """At the limit θ has no mode left to decay. Within 4 standard errors of runs 20 times as long, or not mixed."""
+    algorithm = gj.GTDb(gj.axis("alpha", [0.01, 0.02]), eta=4, theta_radius=0.735)
+    study = functools.partial(gj.limits.study, gj.problems.two_state(), algorithm, seeds=2000, confidence=0.99994)
+    found = study()
+    if burn_in is None:
+        assert ((found.bias_norm_low < [0.1182, 0.172]) & (found.bias_norm_high > [0.1182, 0.172])).all()
+    else:
+        with pytest.warns(UserWarning, match=f"burn_in={found.attrs['burn_in']:g} would do"):
+            assert not study(burn_in=burn_in).mixed.any()
 
 
 def test_a_mirror_mixes_where_a_component_of_the_limit_is_zero():

@@ -33,15 +33,18 @@ from gtdjax.simulation.simulate import simulate
 __all__ = ["best", "paired_differences", "rerun_best", "run", "scores", "summary", "to_csv", "to_latex"]
 
 
-def scores(result: xr.Dataset | xr.DataTree, metric: str = "rmsve", score: str = "auc") -> Any:
+def scores(result: Results, metric: str = "rmsve", score: str = "auc") -> Any:
     """One number for each run: the area under its curve divided by its length (``"auc"``), or its ``"final"`` value.
 
-    The area is exact if the result has the statistic ``mean_<metric>``; otherwise it is the trapezoid rule's.
-    A Dataset or a leaf gives a DataArray, and a tree gives a tree.
+    The area is exact if the statistic ``mean_<metric>`` spans the curve; otherwise it is the trapezoid rule's. With
+    that statistic and no curve, it is the mean over the window. A Dataset or a leaf gives a DataArray, a tree a tree,
+    and a dict a dict.
     """
-    if not isinstance(result, xr.DataTree):
+    if isinstance(result, xr.Dataset):
         return scoring.scores(result, metric, score)
     found = {"/".join(names): scoring.scores(each, metric, score) for names, each in scoring.leaves(result).items()}
+    if not isinstance(result, xr.DataTree):
+        return found
     return (
         found.popitem()[1] if result.is_leaf else xr.DataTree.from_dict({k: v.to_dataset() for k, v in found.items()})
     )
@@ -124,7 +127,9 @@ def rerun_best(
         raise ValueError(f"seeds must be fresh, but {fresh[np.isin(fresh, used)][0]} was used to select the settings")
     options = _recording(next(iter(bests.values())).result, metric) | options
     if len(next(iter(bests))) == 1:
-        return simulate(problem, {name: each for (name,), each in chosen.items()}, seeds=fresh, **options)  # type: ignore[arg-type]
+        if isinstance(problem, Mapping):
+            raise ValueError("results are of one problem, so pass that problem alone, or else the whole tree")
+        return simulate(problem, {name: each for (name,), each in chosen.items()}, seeds=fresh, **options)
     placement = Placement.read(*(options.pop(key, None) for key in ("out", "client", "shard")))
     progress = options.pop("progress", None)
     every = comparison.leaves_of(problem, given, Request.read(seeds=fresh, **options))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.patches import Patch
 
 from gtdjax.analysis import aggregates, scoring, style
 from gtdjax.analysis.aggregates import Aggregate
@@ -145,7 +146,7 @@ def sensitivity(
     """The score against the axis ``x``, at the best values of the other axes.
 
     There is one line for each algorithm that has the axis, and for each value of the axis ``lines``. A mean has a
-    gap where even the best setting has a run that diverged.
+    gap where even the best setting has a run that diverged, which a cross at the top marks.
     """
     ranking = Ranking(metric, score, Aggregate(aggregate, None, confidence))
     parts = scoring.labelled(result, label)
@@ -168,11 +169,19 @@ def sensitivity(
             # Near divergence an error's interval is wider than the error itself, and says nothing.
             found = value, low.where((low > value / 2) | (sign < 0)), high
             marker = look["marker"] if lines is None and own.sizes[x] <= 16 else None
+            in_scale = value.values if sign < 0 else _worth_showing(part, metric, value.values)
+            view.include(in_scale)
+            is_off = np.isinf(value).all() or value.min() > in_scale.max(initial=0)
+            text = f"{text} (off the scale)".strip() if is_off else text
             entries.append((style.draw(ax, own[x], found, look | {"marker": marker}, False), text))
-            view.include(value.values if sign < 0 else _worth_showing(part, metric, value.values))
+            if (lost := own[x].values[np.isinf(value.values)]).size and lines is None:
+                top = np.full(lost.size, 0.97)
+                ax.plot(lost, top, "x", color=look["color"], markersize=4, transform=ax.get_xaxis_transform())
         if own[x].min() > 0 and own[x].max() >= 20 * own[x].min():
             ax.set_xscale("log")
     view.keep_in_scale(margin=1.1)
+    if ax.get_xscale() == "log":
+        style.readable_ticks(ax.xaxis)
     return style.finish(ax, style.title(x), style.title(ranking.name) + _qualifier(aggregate), entries)
 
 
@@ -180,7 +189,9 @@ def _worth_showing(result: xr.Dataset, metric: str, errors: np.ndarray) -> np.nd
     """Near divergence the scores are huge, and would flatten all the rest. The error at the start sets the scale."""
     start = float(result[metric][..., 0].mean()) if metric in result else np.nan
     least = errors.min()
-    return np.array([start, min(1.5 * least, 10 * start)] if 0 < start < np.inf else errors[errors <= 10 * least])
+    return np.array(
+        [start, 1.5 * least if least < 3 * start else 0] if 0 < start < np.inf else errors[errors <= 10 * least]
+    )
 
 
 def bars(
@@ -197,7 +208,7 @@ def bars(
     """Each algorithm's best score with its interval, in a group of bars for each problem.
 
     With ``relative_to``, the name of an algorithm, each group is divided by that one's score. A bar that leaves the
-    scale of the others is cut, and its value is written on it.
+    scale of the others is pale and ends in an arrow, with its value written on it.
     """
     ranking = Ranking(metric, score, Aggregate(aggregate, interval, confidence))
     return bars_of(ranking.bests(results), ranking, relative_to, style.axes_or_new(ax))
@@ -232,8 +243,12 @@ def bars_of(bests: Mapping[Names, Best], ranking: Ranking, relative_to: str | No
         hatch = style.HATCHES[number // len(style.PALETTE) % len(style.HATCHES)]
         drawn = ax.bar(places, value, width, color=colour, hatch=hatch, edgecolor="white", linewidth=0.5)
         ax.vlines(places, low, high, color="0.25", linewidth=1)
-        words = [("diverged" if np.isinf(each) else f"{each:.2g}") if abs(each) > top else "" for each in own[:, 0]]
-        ax.bar_label(drawn, words, label_type="center", rotation=90, fontsize="x-small", color="white")
-        entries.append((drawn[0], style.text(name)))
+        for place, score, bar in zip(places, own[:, 0], drawn, strict=True):
+            if abs(score) > top:
+                bar.set_alpha(0.3)
+                words = "diverged" if np.isinf(score) else f"{score:.3g}"
+                ax.text(place, bar.get_height() / 2, words, rotation=90, ha="center", va="center", fontsize="small")
+                ax.plot(place, bar.get_height(), "^" if score > 0 else "v", color=colour, markersize=8)
+        entries.append((Patch(facecolor=colour, hatch=hatch, edgecolor="white"), style.text(name)))
     ax.set_xticks(range(len(problems)), [style.text("".join(names)) for names in problems])
     return style.finish(ax, "", title, entries, beside=True)

@@ -8,8 +8,9 @@ import numpy as np
 from gtdjax.analysis.limit_plans import FIRST_STATISTICS, Plan
 from gtdjax.rules.functions import has_user_code
 from gtdjax.storage import loading
-from gtdjax.storage.fingerprints import fingerprint
+from gtdjax.storage.fingerprints import fingerprint, setting_keys
 from gtdjax.storage.folder import Folder
+from gtdjax.storage.plans import positions, read_plans
 from gtdjax.storage.seals import Json
 
 
@@ -56,9 +57,7 @@ def _parts(folder: Folder, plan: Plan) -> list[dict[str, Json]]:
     """Each simulation keeps the folder that it has, and a new one takes the next."""
     stored = loading.listed_parts(folder)
     left = list(stored)
-    names = {part["algorithm"] for part in stored}
-    # A lone algorithm may have been given a name, as the first of several.
-    renamed = {next(iter(plan.entrants)): next(iter(names))} if len(names) == 1 and not names & {*plan.entrants} else {}
+    renamed = _renamed(folder, plan)
     parts = []
     added = 0
     for name, entrant in plan.entrants.items():
@@ -75,6 +74,20 @@ def _parts(folder: Folder, plan: Plan) -> list[dict[str, Json]]:
             "a study grows only by adding to it, so keep that, or choose another folder"
         )
     return parts
+
+
+def _renamed(folder: Folder, plan: Plan) -> dict[str | None, str | None]:
+    """The stored name of each algorithm that has been given a name, or another. It is known by its settings."""
+    firsts = {part["algorithm"]: part["folder"] for part in reversed(loading.listed_parts(folder))}
+    renamed: dict[str | None, str | None] = {}
+    for old in (name for name in firsts if name not in plan.entrants):
+        keys = [each.algorithms[0].keys for each in read_plans(folder.part(firsts[old]))]
+        for name, entrant in plan.entrants.items():
+            among = setting_keys(entrant.bound, entrant.subject.sweep)
+            if name not in (*firsts, *renamed) and all((positions(each, among) >= 0).all() for each in keys):
+                renamed[name] = old
+                break
+    return renamed
 
 
 def _require_same_as_format_1(

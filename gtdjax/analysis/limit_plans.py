@@ -55,12 +55,11 @@ class Entrant:
         return cls(algorithm, algorithm.bind(problem), subject, solution, mixing.transients(subject, solution))
 
     def piloted(self, burn_in: float | None) -> "Entrant":
-        """With the transients that the theory cannot give measured, where they may decide anything."""
+        """With the transients that the theory cannot give measured."""
         transients = []
         for cell, linear in zip(progress.cells(self.subject.sweep), self.transients, strict=True):
             iterates = select(self.subject.description.iterates, cell)
-            may_mix = linear.decays and (burn_in is None or linear.has_settled(burn_in))
-            if may_mix and pilots.is_needed(iterates):
+            if linear.decays and pilots.is_needed(iterates) and pilots.is_affordable(linear, iterates, burn_in):
                 setting = (self.subject.instances.first, select(self.given, cell), iterates, self.solution.set_at(cell))
                 transients.append(pilots.measured(linear, *setting, burn_in or 0.0))
             else:

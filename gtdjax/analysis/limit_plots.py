@@ -4,10 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 import xarray as xr
-from matplotlib import ticker
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.lines import Line2D
 
 from gtdjax.analysis import estimates, style, trends
@@ -73,9 +71,9 @@ def scaling(
             has_bounds = True
     is_positive = (style.shown(values) > 0).any() or has_bounds
     ax.set(xscale="log", yscale="log" if is_positive else "linear")
-    _readable_ticks(ax.xaxis)
+    style.readable_ticks(ax.xaxis)
     if is_positive:
-        _readable_ticks(ax.yaxis)
+        style.readable_ticks(ax.yaxis)
     if has_bounds:
         entries.append((UPPER_BOUND, "upper bound"))
     if (np.isfinite(values) & np.isinf(study[f"{quantity}_high"])).any():
@@ -105,17 +103,6 @@ def _slope(line: xr.Dataset, quantity: str, along: str) -> str:
     fit = fit.sel(stepsize=along if along in rates else rates[0])
     value, high = (fit[f"{quantity}_slope{end}"].item() for end in ("", "_high"))
     return f", slope {value:.2f} ± {high - value:.2f}" if np.isfinite(high) else ""
-
-
-def _readable_ticks(axis: Axis) -> None:
-    """On a short logarithmic axis: plain numbers at 1, 2 and 5, or at every digit, and none that overlap."""
-    low, high = sorted(axis.get_view_interval())
-    if (decades := np.log10(high / low)) > 2.2:
-        return
-    locator = ticker.LogLocator(subs=(1, 2, 5)) if decades > 0.7 else ticker.MaxNLocator(4)
-    axis.set_major_locator(locator)
-    axis.set_major_formatter(ticker.FormatStrFormatter("%g"))
-    axis.set_minor_formatter(ticker.NullFormatter())
 
 
 def _predicted(prediction: xr.Dataset, study: xr.Dataset, quantity: str) -> xr.DataArray:
@@ -150,6 +137,6 @@ def escape(
             last = (value.epsilon[count - 1 : count + 1], [value[count - 1], floor])
             ax.plot(*last, ":v", color=look["color"], fillstyle="none", markevery=[1], clip_on=False)
     ax.set(xscale="log", yscale="log", ylim=(floor, 1.2))
-    _readable_ticks(ax.xaxis)
-    _readable_ticks(ax.yaxis)
+    style.readable_ticks(ax.xaxis)
+    style.readable_ticks(ax.yaxis)
     return style.finish(ax, "ε", style.title(quantity), entries, beside=True)

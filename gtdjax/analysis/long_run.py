@@ -65,9 +65,9 @@ def _is_bounded(theta: Iterate) -> bool:
 
 
 class _Tail(NamedTuple):
-    """The traces' tail ``index``, and the ``gain`` of a step at a unit stepsize with a trace of the usual size."""
+    """The traces' tail index ``kappa``, and the ``gain`` of a step at a unit stepsize with a usual trace."""
 
-    index: float
+    kappa: float
     gain: float
 
     def support(self, rate: float, steps: float) -> Support:
@@ -75,13 +75,13 @@ class _Tail(NamedTuple):
 
         A trace that is large stays so for a while, so θ has a far heavier tail than the traces, and no moments.
         """
-        if self.index == np.inf:
+        if self.kappa == np.inf:
             return Support.SQUARES
-        overshoots = steps * min(rate * self.gain / 2, 1) ** self.index
-        if self.index <= 2 or overshoots > RARE:
+        overshoots = steps * min(rate * self.gain / 2, 1) ** self.kappa
+        if self.kappa <= 2 or overshoots > RARE:
             return Support.NOTHING
         # A run's mean sums very many traces, so a finite variance of theirs serves it as a third moment would.
-        return Support.MEANS if self.index <= 4 else Support.SQUARES
+        return Support.MEANS if self.kappa <= 4 else Support.SQUARES
 
 
 def _tail(subject: Subject, cell: Cell) -> _Tail:

@@ -29,6 +29,9 @@ CHAOTIC_AFTER = 64
 FORGOTTEN = (1e-1, 1e-4)
 """The time constant is taken while the gap between two runs on one trajectory falls between these shares."""
 
+MERGED = 1e-2
+"""Within this share of their distance from the limit, runs on one trajectory count as the same."""
+
 MARGIN = 1.3
 
 
@@ -36,6 +39,12 @@ def is_needed(iterates: Iterates) -> bool:
     radii = (iterates.theta.radius, iterates.x.radius)
     is_bounded = any(radius is not None and radius < np.inf for radius in radii)
     return is_bounded or iterates.theta.mirror is not None or penalties.ridge_weight(iterates.regularizer) is None
+
+
+def is_affordable(linear: Transient, iterates: Iterates, burn_in: float | None) -> bool:
+    """Where it is not, the theory alone shows that the burn-in is too short."""
+    is_brief = MIXING_TIMES * linear.time_constant <= MOST_STEPS / 3 * float(np.asarray(iterates.alpha))
+    return is_brief or burn_in is None or linear.has_settled(burn_in)
 
 
 def measured(
@@ -46,7 +55,8 @@ def measured(
     first = first_values(iterates.theta.first, len(limit.theta))
     size = linear.size or float(np.linalg.norm(first)) or 1.0
     aside = np.cos(np.arange(1, len(first) + 1))
-    starts = [first, limit.theta, limit.theta + size / 4 * aside / np.linalg.norm(aside)]
+    # The third start is near the limit, and within any ball that holds it.
+    starts = [first, limit.theta, 0.75 * limit.theta + size / 8 * aside / np.linalg.norm(aside)]
     from_each = algorithm._with(theta0=xr.DataArray(np.transpose(starts), dims=("feature", "_start")))
     shortest = 3 * MIXING_TIMES * linear.time_constant
     longest = max(shortest, MOST_STEPS * alpha, burn_in)
@@ -61,9 +71,14 @@ def measured(
         # Runs from the limit itself show how far from it they come to lie.
         reach = 1.5 * max(np.sqrt(np.mean(_lengths(near)[:, MARKS // 2 :] ** 2)), 1e-3 * size)
         has_arrived = _lengths(own).mean(0) <= reach
+        has_merged = _lengths(own - near).max(0) <= MERGED * reach
         gaps = _lengths(aside - near).mean(0)
-        if has_arrived.any() and (gaps[-1] <= FORGOTTEN[1] * gaps[0] or time >= CHAOTIC_AFTER * shortest):
+        has_forgotten = has_merged[-1] and gaps[-1] <= FORGOTTEN[1] * gaps[0]
+        if has_forgotten or (has_arrived.any() and time >= CHAOTIC_AFTER * shortest):
             break
+    if has_merged[-1]:
+        has_arrived = np.logical_and.accumulate(has_merged[::-1])[::-1]
+        reach *= MERGED
     slowing = _time_constant(times, gaps) / linear.time_constant
     slowed = linear._replace(slowdown=linear.slowdown * MARGIN * slowing) if slowing > MARGIN else linear
     if not has_arrived.any():

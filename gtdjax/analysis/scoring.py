@@ -59,10 +59,12 @@ def _only_leaf(name: object, result: object) -> xr.Dataset:
 
 def scores(result: xr.Dataset, metric: str, score: str) -> xr.DataArray:
     clock = datasets.clock(result)
-    if one_of("score", score, ("auc", "final")) == "auc" and f"mean_{metric}" in result:
+    if one_of("score", score, ("auc", "final")) == "auc" and has_exact_area(result, metric):
         values = result[f"mean_{metric}"]
     else:
         curves = [str(name) for name, each in result.items() if each.dims[-1:] == (clock,)]
+        if not curves:
+            raise ValueError(f"a score needs a record along the dimension {clock}, and this result has none")
         curve = result[one_of("recorded metric", metric, curves)]
         if metric.startswith("average_") and metric not in MAXIMISED:
             # An average has no value until it has begun.
@@ -73,6 +75,16 @@ def scores(result: xr.Dataset, metric: str, score: str) -> xr.DataArray:
                 curve.integrate(clock) / length if score == "auc" and length else curve.isel({clock: -1}, drop=True)
             )
     return values.where(np.isfinite(values) & ~result.diverged, sign(metric) * np.inf).rename(f"{metric}_{score}")
+
+
+def has_exact_area(result: xr.Dataset, metric: str) -> bool:
+    """Whether it has the mean over a window that spans the curve, or has no curve to tell otherwise."""
+    clock = datasets.clock(result)
+    if f"mean_{metric}" not in result:
+        return False
+    if metric not in result or clock not in result.dims or "window" not in result.attrs:
+        return True
+    return bool((np.abs(result[clock].values[[0, -1]] - result.attrs["window"]) <= 1).all())
 
 
 def sign(metric: str) -> int:

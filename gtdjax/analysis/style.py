@@ -7,8 +7,10 @@ from typing import Any, TypeAlias, TypeVar
 import matplotlib as mpl
 import numpy as np
 import xarray as xr
+from matplotlib import ticker
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import to_hex
 from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
@@ -200,6 +202,17 @@ class View:
             # Unlike limits that are set, these leave the axis free to grow with the next call.
             setattr(self.ax.dataLim, self.interval, drawn)
             self.ax.autoscale_view()
+
+
+def readable_ticks(axis: Axis) -> None:
+    """On a short logarithmic axis: plain numbers at 1, 2 and 5, or at every digit, and none that overlap."""
+    low, high = sorted(axis.get_view_interval())
+    if (decades := np.log10(high / low)) > 2.2:
+        return
+    locator = ticker.LogLocator(subs=(1, 2, 5)) if decades > 0.7 else ticker.MaxNLocator(4)
+    axis.set_major_locator(locator)
+    axis.set_major_formatter(ticker.FormatStrFormatter("%g"))
+    axis.set_minor_formatter(ticker.NullFormatter())
 
 
 def matching(other: Labelled, own: xr.DataArray) -> Labelled:

@@ -1,5 +1,7 @@
 """Taking stored runs on for more steps."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from gtdjax.engine.job import Job
@@ -12,22 +14,24 @@ from gtdjax.storage.plans import Holding, StoredPlan
 from gtdjax.storage.seals import Unsound
 
 
-def obstacle(plan: StoredPlan, experiment: Experiment) -> tuple[str, str] | None:
+def obstacles(plan: StoredPlan, experiment: Experiment) -> Iterator[tuple[str, str]]:
     """Why the plan's runs cannot serve the experiment as they are or by going on, and what would let them."""
-    request = experiment.request
     job = next(iter(experiment.jobs.values()))
-    unit = request.clock
+    unit = experiment.request.clock
     if job.steps < plan.steps:
-        return f"it has run for {plan.steps:,} {unit}s, and its runs cannot go back", f"ask for {plan.steps:,} or more"
-    if job.steps == plan.steps and not np.array_equal(job.at, plan.at):
-        return f"it was recorded at other {unit}s", "keep at as it was"
-    if job.steps == plan.steps and job.window != plan.window:
-        return f"its window is {plan.window}", "keep the window as it was"
-    if (lacking := np.setdiff1d(job.at[job.at < plan.steps], plan.at)).size:
-        return f"it was not recorded at {unit} {lacking[0]:,}", _how_to_record(plan.at, job.steps, unit)
-    if job.compensated and not job.until(plan.steps).compensated:
-        return "float32 runs of this length are rounded in another way from the start", "ask for fewer steps"
-    return _window_obstacle(plan, job)
+        yield f"it has run for {plan.steps:,} {unit}s, and its runs cannot go back", f"ask for {plan.steps:,} or more"
+    elif job.steps == plan.steps:
+        if not np.array_equal(job.at, plan.at):
+            yield f"it was recorded at other {unit}s", "keep at as it was"
+        if job.window != plan.window:
+            yield f"its window is {plan.window}", "keep the window as it was"
+    else:
+        if (lacking := np.setdiff1d(job.at[job.at < plan.steps], plan.at)).size:
+            yield f"it was not recorded at {unit} {lacking[0]:,}", _how_to_record(plan.at, job.steps, unit)
+        if job.compensated and not job.until(plan.steps).compensated:
+            yield "float32 runs of this length are rounded in another way from the start", "ask for fewer steps"
+        if of_window := _window_obstacle(plan, job):
+            yield of_window
 
 
 def _how_to_record(at: np.ndarray, steps: int, unit: str) -> str:

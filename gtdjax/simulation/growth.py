@@ -133,14 +133,15 @@ class Growth:
                     [part], f"{detail}; a study grows only by adding to it, so keep that, or {ELSEWHERE}"
                 )
             matches[next(name for name, difference in differences.items() if difference is None)] = index
-        if obstacle := continuation.obstacle(plan, recognition.experiment):
-            cause, remedy = obstacle
+        if obstacles := list(continuation.obstacles(plan, recognition.experiment)):
+            causes, remedies = zip(*obstacles, strict=True)
             changed = [name for name in recognition.changed_parts(plan) if name not in ("algorithm", "axes")]
             runs = sum(len(own.blocks) * len(each.seeds) for each in heads(self.stored) for own in each.algorithms)
             raise self._refusal(
                 changed,
-                f"All {runs:,} stored runs would have to be computed again from the start, since {cause}; "
-                f"{remedy}, or else {ELSEWHERE}",
+                f"All {runs:,} stored runs would have to be computed again from the start, "
+                f"since {', and '.join(causes)}; "
+                f"{'; and '.join(remedies)}; or else {ELSEWHERE}",
             )
         return matches
 

@@ -54,12 +54,22 @@ def progress(folder: Folder) -> str:
     states = {part["folder"]: Survey.of(folder.part(part["folder"])).progress for part in listed_parts(folder)}
     if left := [f"{name}: {state}" for name, state in states.items() if state != COMPLETE]:
         return f"{len(left)} of {len(states)} {'stepsizes α' if kind == 'limits' else 'grids'} lack runs; in {left[0]}"
+    return _state_of_analysis(folder) if kind == "limits" else COMPLETE
+
+
+def _state_of_analysis(folder: Folder) -> str:
     try:
-        if kind == "limits" and folder.read(ANALYSIS, _role_of_analysis(folder)) is None:
-            return "the runs are finished but not yet analysed"
+        data = folder.read(ANALYSIS, _role_of_analysis(folder))
     except Unsound as error:
         return error.fault
+    # An analysis in format 1 has no seal to say which runs it is of.
+    if data is None or not (seals.is_sealed(data) or all(plan.is_format_1 for plan in _plans_of_parts(folder))):
+        return "the runs are finished but not yet analysed"
     return COMPLETE
+
+
+def _plans_of_parts(folder: Folder) -> list[plans.StoredPlan]:
+    return [plan for part in listed_parts(folder) for plan in plans.read_plans(folder.part(part["folder"]))]
 
 
 def save_analysis(folder: Folder, analysis: xr.Dataset) -> None:
@@ -67,7 +77,7 @@ def save_analysis(folder: Folder, analysis: xr.Dataset) -> None:
 
 
 def _role_of_analysis(folder: Folder) -> str:
-    marks = [plan.mark for part in listed_parts(folder) for plan in plans.read_plans(folder.part(part["folder"]))]
+    marks = [plan.mark for plan in _plans_of_parts(folder)]
     return f"analysis of {seals.checksum(' '.join(marks).encode())}"
 
 
@@ -85,7 +95,7 @@ def _simulation(folder: Folder, algorithm: str | None, partial: bool, lazy: bool
         what = (
             f"the {usable.finished_seeds.size:,} finished seeds" if usable is survey else "it as it was before it grew"
         )
-        raise _unfinished(folder, survey.progress, f", or pass partial=True for {what}")
+        raise _unfinished(folder, survey.progress, f", or load it with partial=True for {what}")
     result = assemble(folder, usable.plans, usable.finished_seeds, algorithm, lazy)
     return result.assign_attrs(unfinished=survey.progress)
 

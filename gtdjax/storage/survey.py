@@ -84,7 +84,7 @@ class Survey:
 
     def _seeds_behind(self) -> str | None:
         behind = [head.seeds for head in heads(self.every_plan) if head.stage < self.stage]
-        return f"{_in_words(behind)} lack the settings or steps that were added since" if behind else None
+        return f"the added settings or steps are missing for {_in_words(behind)}" if behind else None
 
 
 def _joined(seeds: list[np.ndarray]) -> np.ndarray:
@@ -93,4 +93,6 @@ def _joined(seeds: list[np.ndarray]) -> np.ndarray:
 
 def _in_words(seeds: list[np.ndarray]) -> str:
     distinct = np.unique(_joined(seeds))
-    return f"{len(distinct):,} seeds from {distinct[0]} to {distinct[-1]}"
+    return (
+        f"{len(distinct):,} seeds from {distinct[0]} to {distinct[-1]}" if len(distinct) > 1 else f"seed {distinct[0]}"
+    )

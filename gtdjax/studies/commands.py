@@ -21,6 +21,7 @@ from gtdjax.simulation.placement import Placement, Simulation
 from gtdjax.simulation.request import Request
 from gtdjax.storage import loading, plans
 from gtdjax.storage.folder import Folder
+from gtdjax.storage.survey import Survey
 from gtdjax.studies import copies, predictions, reports, study_file
 from gtdjax.studies.ledger import Ledger
 from gtdjax.studies.study_file import Study
@@ -57,7 +58,8 @@ def run(
         return f"Shard {shard[0]}/{shard[1]} is finished, and other runs are missing. See: gtdjax status {out}"
     is_lone = study.kind == "simulation" and len(study.algorithms) == 1
     heading = reports.Heading(study.title, next(iter(study.algorithms)) if is_lone else None, study.report)
-    return reports.write(folder, result, heading, functools.partial(predictions.of_study, study))
+    report = reports.write(folder, result, heading, functools.partial(predictions.of_study, study))
+    return report if copies.NAME in copy else f"{report}\nThe study as it was run is {out / copies.OTHER_NAME}"
 
 
 def _checked(study: Study) -> Callable[[Placement, bool | None], reports.Result | None]:
@@ -169,6 +171,7 @@ def status(out: Path) -> str:
         if key in manifest
     )
     if manifest["kind"] == "comparison":
-        facts = "".join(f"\n  {part['algorithm']} on {part['problem']}" for part in manifest["parts"])
+        states = ((part, Survey.of(folder.part(part["folder"])).progress) for part in manifest["parts"])
+        facts = "".join(f"\n  {part['algorithm']} on {part['problem']}: {state}" for part, state in states)
     seeds = sum(len(plan.seeds) for plan in plans.heads(plans.read_plans(folder)))
     return f"{out}: {loading.progress(folder)}{facts}" + (f"\n  seeds: {seeds:,}" if seeds else "")

@@ -13,7 +13,7 @@ OTHER_NAME = "study-as-run.toml"
 
 def as_run(study: Study, name: str) -> dict[str, bytes]:
     """The files by their places in a folder, from which the study runs again."""
-    document = tomlkit.parse(study.text)
+    document = tomlkit.parse(f"{study.text.rstrip()}\n")
     section = document["limits" if study.kind == "limits" else "run"]
     assert isinstance(section, dict)
     section.update(study.overridden)

@@ -25,7 +25,7 @@ def panels(
 
 
 def share_legend(figure: Figure) -> None:
-    """One legend beside the panels, if they all have the same."""
+    """One legend beside the panels, if they all have the same entries."""
     legends = [legend for ax in figure.axes if (legend := ax.get_legend())]
     labels = {tuple(text.get_text() for text in legend.get_texts()) for legend in legends}
     if len(labels) == 1:

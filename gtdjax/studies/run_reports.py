@@ -45,6 +45,7 @@ class Standings:
             ends = own.isel({clock: [0, -1]}, missing_dims="ignore")
             if options.score == "auc":
                 ends[f"mean_{metric}"] = standings.ranking.scores(own)
+                ends.attrs = {key: value for key, value in own.attrs.items() if key != "window"}
             standings.bests[names] = best._replace(result=ends)
         return standings
 
