@@ -160,7 +160,7 @@ def test_no_bias_is_given_where_the_formula_does_not_hold(algorithm):
     "build",
     [
         lambda alpha: gj.GTDb(alpha, eta=10, lam=0.6),
-        lambda alpha: gj.ETD(alpha / 4, lam=0.3),
+        lambda alpha: gj.ETD(alpha, lam=0.3, decay=0.5),
         lambda alpha: gj.GTDa(alpha, eta=2, lam=gj.lambdas.Composite([0, 1], [0.2, gj.lambdas.Retrace(0.8)])),
     ],
     ids=["GTDb", "ETD", "composite"],
@@ -173,6 +173,15 @@ def test_the_predicted_bias_and_averaged_covariance_are_within_their_intervals_a
     assert study.bias_low < predicted.bias < study.bias_high and study.bias_resolved
     averaged = predicted.averaged_cov * algorithm.alpha / 800
     assert study.averaged_covariance_low < averaged < study.averaged_covariance_high
+
+
+def test_the_first_order_bias_of_heavy_tailed_emphasis_is_that_of_typical_runs():
+    """The tail index is 2.5, so a study gives no moments. The runs' mean is within 3.3 standard errors."""
+    algorithm = gj.ETD(0.00025, lam=0.3)
+    study = gj.limits.study(TWO_STATES, algorithm, seeds=128, horizon=800)
+    predicted = theory.gaussian_moments(TWO_STATES, algorithm).bias.item()
+    assert not study.finite_variance
+    assert study.run_error.mean() == pytest.approx(predicted, abs=3.3 * float(study.run_error.std()) / 128**0.5)
 
 
 def test_the_largest_stable_stepsize_is_where_the_spectral_radius_passes_one():
