@@ -24,9 +24,10 @@ class Ledger:
         self.path = folder.path
 
     def notes(self) -> dict[str, Json]:
-        folder = Folder(self.path)
         if (data := files.read(self.path / LEDGER)) is None:
             return {}
+        # Another shard writes the manifest before this file, so it is read after it.
+        folder = Folder(self.path)
         try:
             notes = dict(json.loads(data))
         except (ValueError, TypeError):
