@@ -20,6 +20,9 @@ CALL_SECONDS = 0.2
 FIRST_CALL_SECONDS = 0.02
 """By the model of the tiling. Later calls are timed. The length of a call changes no result."""
 
+SHORTEST_CALL_SECONDS = 0.001
+"""A shorter call costs more to make than it gains by keeping the threads evenly busy."""
+
 _compiling = threading.RLock()
 
 
@@ -135,7 +138,9 @@ class Runner:
 
     def small_pieces(self, threads: int) -> list[Piece]:
         """Pieces of one call each where runs are short, and enough of them to keep the threads evenly busy."""
-        return self.pieces(int(np.clip(self.tiling.count(self.job) // (4 * threads), 1, self.tiles_per_call)))
+        tiles = self.tiling.count(self.job)
+        worth_a_call = min(math.ceil(SHORTEST_CALL_SECONDS / self.tile_seconds), math.ceil(tiles / threads))
+        return self.pieces(min(max(tiles // (4 * threads), worth_a_call), self.tiles_per_call))
 
     def executable(self, device: jax.Device) -> compilation.Executable:
         with _compiling, jax.enable_x64():
