@@ -16,6 +16,8 @@ RNG = np.random.default_rng(0)
 P, R, PHI = RNG.dirichlet(np.ones(4), (4, 2)), RNG.normal(size=4), RNG.normal(size=(4, 3))
 PAIR_FEATURES, BASELINE = RNG.normal(size=(4, 2, 3)), RNG.normal(size=4)
 PROBLEM = gj.ControlProblem(transitions=P, rewards=R, recurrent_state=2, reward_std=0.2, features=PHI)
+EDGE_REWARDS = RNG.normal(size=P.shape) + np.array([[0], [1]])
+BY_EDGE = gj.ControlProblem(transitions=P, rewards=EDGE_REWARDS, recurrent_state=2, reward_std=0.2)
 TWO_STATES = gj.ControlProblem(transitions=[[[0.5, 0.5]], [[0.25, 0.75]]], rewards=[0, 1])
 
 
@@ -170,7 +172,10 @@ def test_the_two_state_drift_is_2_and_not_the_printed_10_thirds():
     np.testing.assert_allclose(drift.h, [0, 2])
 
 
-@pytest.mark.parametrize(("problem", "name"), [(TWO_STATES, "tabular"), (PROBLEM, "tabular"), (PROBLEM, "network")])
+@pytest.mark.parametrize(
+    ("problem", "name"),
+    [(TWO_STATES, "tabular"), (PROBLEM, "tabular"), (PROBLEM, "network"), (BY_EDGE, "tabular"), (BY_EDGE, "network")],
+)
 def test_simulated_cycles_have_the_exact_drift_and_length(problem, name):
     """100,000 first cycles from a point that is not at rest, each mean within 4.5 standard errors."""
     algorithm = gj.ActorCritic(1.0, 1.5, 0.5, POLICIES[name][0], baseline=BASELINE[: problem.n_states]).bind(problem)
@@ -184,7 +189,8 @@ def test_simulated_cycles_have_the_exact_drift_and_length(problem, name):
             key, for_action, for_state = jax.random.split(key, 3)
             u, score = algorithm.act(state, x, jax.random.uniform(for_action, (algorithm.policy.draws,)))
             y = jax.random.choice(for_state, problem.n_states, p=jnp.asarray(problem.transitions)[x, u])
-            return algorithm.step(state, gj.Experience(x, score, jnp.asarray(problem.rewards)[x], y)), y, key
+            reward = jnp.asarray(EDGE_REWARDS)[x, u, y] if problem is BY_EDGE else jnp.asarray(problem.rewards)[x]
+            return algorithm.step(state, gj.Experience(x, score, reward, y)), y, key
 
         first = algorithm.init()._replace(theta=theta, critic=h, eta=eta, memory=Cycle(theta, h, eta, 0 * h))
         last = jax.lax.while_loop(lambda loop: loop[0].cycles == 0, step, (first, problem.recurrent_state, key))[0]
@@ -210,11 +216,12 @@ def test_simulated_cycles_have_the_exact_drift_and_length(problem, name):
     ],
     ids=["cycles", "online"],
 )
-def test_small_stepsizes_follow_the_mean_ode(algorithm):
+@pytest.mark.parametrize("problem", [PROBLEM, BY_EDGE], ids=["state rewards", "transition rewards"])
+def test_small_stepsizes_follow_the_mean_ode(problem, algorithm):
     """The mean of 64 seeds stays within 4 standard errors, and 3% of the path's range for the stepsize's bias."""
     names = ("theta", "critic", "eta_estimate", "average_reward", "gradient_norm")
-    result = gj.simulate(PROBLEM, algorithm, steps=30_000, seeds=64, at=6, record=names)
-    path = gj.theory.mean_path(PROBLEM, algorithm, steps=30_000, at=6)
+    result = gj.simulate(problem, algorithm, steps=30_000, seeds=64, at=6, record=names)
+    path = gj.theory.mean_path(problem, algorithm, steps=30_000, at=6)
     for name in names:
         tolerance = 4 * result[name].std("seed") / 8 + 0.03 * np.ptp(path[name].values)
         assert (abs(result[name].mean("seed") - path[name]) < tolerance).all()
@@ -239,10 +246,39 @@ def test_the_exact_records_match_the_theory_on_each_seeds_own_problem():
     np.testing.assert_allclose([run.average_reward, run.gradient_norm, run.critic_error, run.eta], expected)
 
 
-def test_the_best_average_reward_is_that_of_the_best_deterministic_policy():
+@pytest.mark.parametrize("rewards", [EDGE_REWARDS, EDGE_REWARDS[..., 0]], ids=["(S, A, S)", "(S, A)"])
+def test_rewards_of_actions_and_transitions_are_paid_and_have_their_theory(rewards):
+    by_edge = np.broadcast_to(rewards.reshape(4, 2, -1), P.shape)
+    problems = [PROBLEM, gj.ControlProblem(transitions=P, rewards=rewards, recurrent_state=2, features=PHI)]
+
+    def eta(theta):
+        mu = np.exp(theta).reshape(4, 2) / np.exp(theta).reshape(4, 2).sum(1, keepdims=True)
+        occupancy = np.linalg.matrix_power(np.einsum("xu,xuy->xy", mu, P), 200)[0]
+        return np.einsum("x,xu,xuy,xuy", occupancy, mu, P, by_edge)
+
+    theta = np.random.default_rng(2).normal(size=8)
+    gradient = [(eta(theta + shift) - eta(theta - shift)) / 2e-5 for shift in 1e-5 * np.eye(8)]
+    exact = gj.theory.average_reward(problems[1], gj.policies.Softmax(), theta)
+    np.testing.assert_allclose([exact.eta, *exact.gradient], [eta(theta), *gradient], atol=1e-8)
+
+    # With a gain of 1, the estimate is the last reward. The other seed's problem pays by state.
+    frozen = gj.OnlineActorCritic(1.0, critic_gain=0, reward_gain=1, actor_stepsize=0, theta0=theta)
+    names = ("eta_estimate", "average_reward", "gradient_norm")
+    result = gj.simulate(lambda seed: problems[seed], frozen, steps=128, seeds=2, at=128, record=names)
+    np.testing.assert_allclose(result.average_reward[1], eta(theta))
+    np.testing.assert_allclose(result.gradient_norm[1], np.linalg.norm(gradient), atol=1e-8)
+    x = 2
+    for paid, (uniforms, successors, _) in zip(result.eta_estimate[1, 1:].values, randomness_of(1, 1), strict=True):
+        u, _ = POLICIES["tabular"][1](theta, x, uniforms)
+        assert paid == pytest.approx(by_edge[x, u, successors[x, u]])
+        x = successors[x, u]
+
+
+@pytest.mark.parametrize("problem", [PROBLEM, BY_EDGE], ids=["state rewards", "transition rewards"])
+def test_the_best_average_reward_is_that_of_the_best_deterministic_policy(problem):
     policies = 40 * np.eye(2)[list(itertools.product(range(2), repeat=4))].reshape(16, 8)
-    best = gj.theory.average_reward(PROBLEM, gj.policies.Softmax(), policies).eta.max()
-    assert gj.theory.best_average_reward(PROBLEM) == pytest.approx(float(best))
+    best = gj.theory.average_reward(problem, gj.policies.Softmax(), policies).eta.max()
+    assert gj.theory.best_average_reward(problem) == pytest.approx(float(best))
 
 
 @pytest.mark.parametrize(

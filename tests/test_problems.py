@@ -187,7 +187,8 @@ def test_action_values_satisfy_the_bellman_equation():
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("FrozenLake", {}), ("CliffWalking", {"is_slippery": True}), ("Taxi", {})]
+    ("name", "options"),
+    [("FrozenLake", {}), ("CliffWalking", {"is_slippery": True}), ("Taxi", {}), ("Taxi", {"is_rainy": True})],
 )
 def test_gymnasium_values_match_value_iteration_on_its_own_table(name, options):
     gymnasium = pytest.importorskip("gymnasium")
@@ -201,6 +202,57 @@ def test_gymnasium_values_match_value_iteration_on_its_own_table(name, options):
     solution = gj.theory.solve(gj.Problem.from_gymnasium(env, target=target, discount=0.9), gj.TD(0.1))
     np.testing.assert_allclose(solution.v, values, atol=1e-9)
     np.testing.assert_allclose(solution.theta, values * (solution.xi > 0), atol=1e-7)
+
+
+def test_an_environment_whose_step_leaves_its_table_is_refused():
+    gymnasium = pytest.importorskip("gymnasium")
+    from gymnasium.envs.toy_text import FrozenLakeEnv, TaxiEnv
+
+    class Costly(FrozenLakeEnv):
+        def step(self, action):
+            state, reward, *rest = super().step(action)
+            return state, reward - (state == 14), *rest
+
+    class Sticky(FrozenLakeEnv):
+        def step(self, action):
+            return super().step(0 if self.np_random.random() < 0.25 and action % 2 else action)
+
+    class Biased(FrozenLakeEnv):
+        def step(self, action):
+            _, self.s, reward, done = self.P[self.s][action][-1 if self.np_random.random() < 0.5 else 0]
+            return self.s, reward, done, False, {}
+
+    class Scattered(FrozenLakeEnv):
+        def reset(self, **options):
+            super().reset(**options)
+            self.s = int(self.np_random.integers(2))
+            return self.s, {}
+
+    lake = gymnasium.make("FrozenLake-v1")
+    for env, message in [
+        (gymnasium.wrappers.TransformReward(lake, lambda reward: reward - 1), "wrapped in TransformReward"),
+        (gymnasium.wrappers.TimeLimit(gymnasium.wrappers.StickyAction(lake, 0.2), 9), "wrapped in StickyAction"),
+        (TaxiEnv(fickle_passenger=True), "fickle_passenger"),
+        (Costly(), r"gives \(14, -1.0, False\)"),
+        (Sticky(), "does not follow its table"),
+        (Biased(), "with other probabilities"),
+        (Scattered(), "reset gives state 1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            gj.Problem.from_gymnasium(env, target=np.zeros(len(env.unwrapped.P), int), discount=0.9)
+
+
+def test_an_edited_table_is_read_and_the_environment_is_left_as_it_was():
+    gymnasium = pytest.importorskip("gymnasium")
+    env = gymnasium.make("FrozenLake-v1", desc=["SFG"], is_slippery=False)
+    for actions in env.unwrapped.P.values():
+        for action, outcomes in actions.items():
+            actions[action] = [(p, state, reward - 1, done) for p, state, reward, done in outcomes]
+    env.reset(seed=0)
+    env.step(2)
+    problem = gj.Problem.from_gymnasium(env, target=[2, 2, 2], discount=0.9)
+    assert problem.v[:2].tolist() == [-1, 0]
+    assert env.step(2)[:3] == (2, 0, True)
 
 
 def test_an_environment_without_a_table_is_refused():

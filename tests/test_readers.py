@@ -11,6 +11,7 @@ from gtdjax.problems import read_tables
 
 P = np.array([[0.5, 0.25, 0.25], [0.125, 0.75, 0.125], [0, 1, 0]])
 CLEAN = "0.5,0.25,0.25\n0.125,0.75,0.125\n0,1,0\n"
+SPACED = CLEAN.replace(",", " ").splitlines()
 MDP = np.random.default_rng(0).dirichlet(np.ones(3), (3, 2))
 
 
@@ -43,6 +44,16 @@ SPELLINGS = {
     "index named state": "State,0,1,2\n" + "".join(f"{i},{line}\n" for i, line in enumerate(CLEAN.split())),
     "r": '"","V1","V2","V3"\n' + "".join(f'"{i}",{line}\n' for i, line in enumerate(CLEAN.split(), 1)),
     "fractions and percentages": "1/2,25%,1/4\n12.5%,3/4,1/8\n0,100%,0\n",
+    "rows and columns in other orders": ",c,a,b\na,0.25,0.5,0.25\nb,0.125,0.125,0.75\nc,0,0,1\n",
+    "numbered rows out of order": "state,0,1,2\n2,0,1,0\n0,0.5,0.25,0.25\n1,0.125,0.75,0.125\n",
+    "names within words": "from,P(b),P(a),P(c)\na,0.25,0.5,0.25\nb,0.75,0.125,0.125\nc,1,0,0\n",
+    "names that differ by case": ",aa,AA,Aa\nAA,0.25,0.5,0.25\nAa,0.125,0.125,0.75\naa,0,0,1\n",
+    "a header in a comment": "# c,a,b\na,0.25,0.5,0.25\nb,0.125,0.125,0.75\nc,0,0,1\n",
+    "r without a corner": '"V1" "V2" "V3"\n' + "".join(f'"{i}" {x}\n' for i, x in enumerate(SPACED, 1)),
+    "blanks for zeros": CLEAN.replace("0,1,0", ",1,"),
+    "notes": 'a,why,b,c,notes\n0.5,,0.25,0.25,"see 2; or 3"\n0.125,a guess,0.75,0.125,2\n0,,1,0\n',
+    "a footnote": CLEAN + "\nSource: the survey of 2026\n",
+    "list from 1": "from,to,p\n" + "".join(f"{s + 1},{t + 1},{P[s, t]}\n" for s, t in np.argwhere(P)),
     "list": "State,Next state,Prob\n" + "".join(f"{s},{t},{P[s, t]}\n" for s, t in np.argwhere(P)[::-1]),
 }
 
@@ -59,6 +70,7 @@ def test_a_matrix_in_any_spelling(tmp_path, spelling):
         "1,\N{MINUS SIGN}2.5,0.05",
         "reward\n1\n-2,5\n0,05\n",
         "0,1,2\n1,-2.5,0.05\n",
+        "state,r\n2,0.05\n0,1\n1,-2.5",
         pd.Series([1, -2.5, 0.05]).to_csv(),
         pd.Series([1, -2.5, 0.05]).to_csv(index=False),
     ],
@@ -75,9 +87,8 @@ def test_a_header_0_1_is_told_from_a_row_by_the_number_of_states(tmp_path):
 
 def test_transitions_as_stacked_rows_or_as_a_list_with_rewards(tmp_path):
     for header in (False, True):
-        np.testing.assert_array_equal(
-            read(tmp_path, pd.DataFrame(MDP.reshape(6, 3)).to_csv(index=False, header=header), "transitions"), MDP
-        )
+        text = pd.DataFrame(MDP.reshape(6, 3)).to_csv(index=False, header=header)
+        np.testing.assert_array_equal(read(tmp_path, text, "transitions", layout="state-first"), MDP)
     rows = [(*index, MDP[index], sum(index)) for index in np.ndindex(MDP.shape)]
     text = pd.DataFrame(rows, columns=["state", "action", "next_state", "probability", "reward"]).to_csv()
     np.testing.assert_array_equal(read(tmp_path, text, "transitions"), MDP)
@@ -95,12 +106,19 @@ def test_transitions_as_stacked_rows_or_as_a_list_with_rewards(tmp_path):
         ("behavior", CLEAN.replace("0.75", ""), "line 2, column 2: '' is not a number"),
         ("behavior", CLEAN + "0.5,0.5\n", "line 4 has 2 values, but line 1 has 3"),
         ("behavior", CLEAN.encode("utf-16"), "not UTF-8"),
-        ("behavior", ",a,b\nb,0.5,0.5\na,1,0", "columns are in another order"),
-        ("behavior", "state,next_state,p\n1,2,1\n2,1,1", "numbered from 0"),
-        ("behavior", "state,next_state,p\n0,0,0.5\n0,0,0.5", r"\(0, 0\) more than once"),
+        ("behavior", ",a,b\nb,0.5,0.5\nc,1,0", "'a' is not one of the states"),
+        ("behavior", "state,next_state,p,cost\n0,0,1,2", "a list has the columns state, next_state, probability"),
+        ("behavior", "state,next_state,p,r\n0,0,0.5,1\n0,1,0.5,", "line 3, column 4: '' is not a number"),
+        ("behavior", "state,next_state,p\n0,0,0.5\n#REF!,1,0.5", "line 3, column 1: .*#REF!"),
+        ("behavior", "#REF!,#REF!,#REF!\n" + CLEAN, "line 1, column 1: '#REF!' is not a number"),
+        ("behavior", CLEAN.replace("0.125,0.75,0.125", "#N/A,#N/A,#N/A"), "line 2, column 1: '#N/A' is not a number"),
+        ("features", "1,5\n2,\n3,7", "line 2, column 2: '' is not a number"),
+        ("features", "a,b\n1,#DIV/0!\n2,#DIV/0!\n3,#DIV/0!", "line 2, column 2: '#DIV/0!' is not a number"),
+        ("features", "a,b\n1,5 kg\n2,6 kg\n3,7 kg", "line 2, column 2: '5 kg' is not a number"),
+        ("features", "a,b\n1,none\n2,none\n3,7", "column 2: 'none' is not a number"),
         ("rewards", "1,5\n2,25\n3,75", "may be two numbers, or one with a decimal comma"),
         ("rewards", "1,500;2\n3;4\n5;6", "may mark decimals or thousands"),
-        ("rewards", "state,r\n2,0.5\n0,1\n1,2", "must count the states in order"),
+        ("rewards", "state,r\n2,0.5\n0,1\n2,2", "line 4 is a second row for state '2'"),
         ("features", "0,0.5\n1,0.25\n2,1.5", "may be an index or data"),
     ],
 )
@@ -123,7 +141,8 @@ def test_binary_files_as_numpy_scipy_and_matlab_save_them(tmp_path):
     with h5py.File(tmp_path / "new.mat", "w", userblock_size=512) as file:
         file["P"] = MDP.T
     for source in ("p.npy", "all.npz", "sparse.npz", "old.MAT:P", "old.MAT:cells", "new.mat"):
-        tables = read_tables(tmp_path, transitions=source, rewards="old.MAT:r", discount="old.MAT:gamma")
+        stated = {"layout": "state-first"} if source == "sparse.npz" else {}
+        tables = read_tables(tmp_path, transitions=source, rewards="old.MAT:r", discount="old.MAT:gamma", **stated)
         found = tables["transitions"]
         np.testing.assert_array_equal(found.toarray().reshape(3, 2, 3) if scipy.sparse.issparse(found) else found, MDP)
         assert tables["rewards"].tolist() == [1, 2, 3] and tables["discount"] == 0.9

@@ -7,7 +7,6 @@ import numpy as np
 import scipy.linalg
 
 from gtdjax.core.sweeps import select
-from gtdjax.problems import markov
 from gtdjax.problems.problem import Problem
 from gtdjax.theory import progress
 from gtdjax.theory.basis import once_per_problem
@@ -107,8 +106,7 @@ def _memory_of(problem: Problem) -> float:
     """For how many steps the chain remembers where it was."""
     if problem.is_independent:
         return 0.0
-    visited = problem.visited
-    return max(markov.relaxation_time(markov.among(problem.behavior_matrix, visited), problem.xi[visited]) - 1, 0.0)
+    return max(problem.relaxation_time - 1, 0.0)
 
 
 def _gain(dynamics: Dynamics, alpha: float, beta: float | None) -> float:

@@ -13,15 +13,25 @@ from jaxtyping import PyTree
 from gtdjax.core.parts import Number, as_leaf
 
 
-def real_array(name: str, value: object) -> np.ndarray:
-    """A float64 copy of ``value``."""
+def real_array(name: str, value: object, copy: bool = True) -> np.ndarray:
+    """``value`` in float64. What is masked becomes NaN, so that it cannot pass for a number."""
     try:
-        array = np.asarray(value)
+        array = np.ma.asarray(value) if has_mask(value) else np.asarray(value)
         if array.dtype.kind in "biuf" or (array.dtype.kind == "O" and value is not None):
-            return array.astype(np.float64)
+            return np.ma.filled(array.astype(np.float64, copy=copy), np.nan)
     except (TypeError, ValueError):
         pass
     raise ValueError(f"{name} must hold real numbers, in rows of equal length; got {repr(value)[:80]}")
+
+
+def has_mask(value: object) -> bool:
+    """Whether it is a masked array, or a list that holds one."""
+    rows = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(row, np.ma.MaskedArray) for row in rows)
+
+
+def spelt(value: float) -> str:
+    return "nan or masked" if np.isnan(value) else f"{value:.10g}"
 
 
 def require(name: str, values: np.ndarray, good: np.ndarray, requirement: str) -> None:
@@ -29,7 +39,7 @@ def require(name: str, values: np.ndarray, good: np.ndarray, requirement: str) -
     if not good.all():
         index = np.unravel_index(np.argmin(good), good.shape)
         place = f"[{', '.join(map(str, index))}]" if index else ""
-        raise ValueError(f"{name} must be {requirement}, but {name}{place} is {values[index]:.10g}")
+        raise ValueError(f"{name} must be {requirement}, but {name}{place} is {spelt(values[index])}")
 
 
 def in_range(name: str, values: np.ndarray, low: float, high: float, ends: str) -> None:

@@ -45,12 +45,13 @@ class Draw(NamedTuple):
 
 
 class ControlSource(Source):
-    """The tables of one or more control problems."""
+    """The tables of one or more control problems. ``reward`` is for each state, unless it is ``paid_by_edge``."""
 
     shares_trajectories = False
 
     states: int = static()
     actions: int = static()
+    paid_by_edge: bool = static()
     alias: AliasTable
     next_state: Array
     reward: Array
@@ -65,12 +66,14 @@ class ControlSource(Source):
         noise = np.repeat([problem.reward_std for problem in problems], states)
         probabilities = np.concatenate([problem.table.values for problem in problems])
         next_states = np.concatenate([problem.table.positions % states for problem in problems])
+        paid_by_edge = any(problem.transition_rewards is not None for problem in problems)
         return cls(
             states=states,
             actions=actions,
+            paid_by_edge=paid_by_edge,
             alias=AliasTable.build(np.concatenate(rows), probabilities),
             next_state=as_leaf(next_states.astype(np.int32)),
-            reward=as_leaf(np.concatenate([problem.rewards for problem in problems])),
+            reward=as_leaf(np.concatenate([problem.paid if paid_by_edge else problem.rewards for problem in problems])),
             reward_std=as_leaf(noise) if noise.any() else None,
             recurrent_state=as_leaf(np.array([problem.recurrent_state for problem in problems], np.int32)),
         )
@@ -88,8 +91,9 @@ class ControlSource(Source):
         here = position.offset + position.state
         # A run that has diverged may name any action, and must stay inside the tables.
         row = here * self.actions + jnp.clip(action, 0, self.actions - 1)
-        following = once(lookup(self.next_state, self.alias.draw(row, draw.bits)))
-        reward = lookup(self.reward, here)
+        edge = self.alias.draw(row, draw.bits)
+        following = once(lookup(self.next_state, edge))
+        reward = lookup(self.reward, edge if self.paid_by_edge else here)
         if draw.noise is not None and self.reward_std is not None:
             reward += lookup(self.reward_std, here) * draw.noise.astype(reward.dtype)
         experience = Experience(position.state, score, once(reward), following)

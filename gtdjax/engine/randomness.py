@@ -24,6 +24,7 @@ class Stream(enum.IntEnum):
     REWARDS = 2
     ACTIONS = 3
     STATES = 4
+    RESTARTS = 5
 
 
 def philox(key: Array, counter: tuple[ArrayLike, ArrayLike, ArrayLike, ArrayLike]) -> Array:
@@ -61,6 +62,11 @@ def edge_bits(seed: Array, block: Array, place: Array | None = None) -> Array:
 def state_bits(seed: Array, block: Array) -> Array:
     """64 more bits for each step of a block, for a state that is drawn afresh."""
     return _bits(seed, Stream.STATES, block, None)
+
+
+def restart_bits(seed: Array, block: Array, place: Array | None = None) -> Array:
+    """64 more bits for each step of a block, or for the one at ``place``, in case it ends an episode."""
+    return _bits(seed, Stream.RESTARTS, block, place)
 
 
 def reward_noise(seed: Array, block: Array, place: Array | None = None) -> Array:

@@ -4,7 +4,7 @@ import abc
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple, Protocol, TypeAlias
+from typing import ClassVar, NamedTuple, Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 from gtdjax.core.parts import Part, as_leaf
 from gtdjax.engine import randomness
 from gtdjax.engine.alias import AliasTable
+from gtdjax.problems.edges import Edges
 from gtdjax.problems.instances import Instances
 from gtdjax.problems.problem import Problem
 from gtdjax.rules.features import Dense, Features
@@ -23,7 +24,13 @@ from gtdjax.rules.transition import Transition
 ALWAYS_READ = ("reward", "discount", "rho")
 LARGE_TABLE_BYTES = 2**18
 
-EdgeDraw: TypeAlias = tuple[Array, Array | None]
+
+class EdgeDraw(NamedTuple):
+    """What chooses a step's edge, its reward, and the state that an ending leads to, where those are random."""
+
+    edge: Array
+    reward: Array | None
+    restart: Array | None = None
 
 
 class Source(Part):
@@ -94,8 +101,12 @@ class Walk(Source):
         """The edge that enters the first state."""
 
     @abc.abstractmethod
-    def next_edge(self, row: Array, draw: EdgeDraw) -> EdgeDraw:
+    def next_edge(self, row: Array, draw: EdgeDraw) -> tuple[Array, Array | None]:
         """The edge taken, and the reward if it is not the edge's own."""
+
+    def entering(self, edge: Array, draw: EdgeDraw) -> Array:
+        """The edge that tells which state is entered."""
+        return edge
 
     def _position(self, row: Array) -> Position:
         return Position(row, self.features.vector(row, self.columns.reward.dtype))
@@ -106,7 +117,7 @@ class Walk(Source):
         position = self._position(entered.next_row)
         return position, learner.init(position.features, entered.next_state, entered.next_interest)
 
-    def _read(self, edge: Array) -> EdgeColumns:
+    def _read(self, edge: Array, draw: EdgeDraw | None = None) -> EdgeColumns:
         in_turn = self.columns.reward.nbytes >= LARGE_TABLE_BYTES
         taken = {}
         for name in ALWAYS_READ:
@@ -115,8 +126,10 @@ class Walk(Source):
                 # JAX 0.12 breaks up a kernel in which two large tables could be read at once. The entries are
                 # finite, so adding isnan changes nothing, but makes each read wait for the last.
                 edge = edge + jnp.isnan(taken[name]).astype(edge.dtype)
-        others = {name: column for name, column in self.columns._asdict().items() if name not in taken}
-        return EdgeColumns(**taken, **{name: once(lookup(column, edge)) for name, column in others.items()})
+        entering = edge if draw is None else self.entering(edge, draw)
+        for name in (name for name in EdgeColumns._fields if name not in ALWAYS_READ):
+            taken[name] = once(lookup(getattr(self.columns, name), entering if name.startswith("next_") else edge))
+        return EdgeColumns(**taken)
 
     def step(self, learner: Observer, position: Position, state: PyTree, draw: EdgeDraw) -> tuple[Position, PyTree]:
         following, transition = self.move(position, draw)
@@ -124,7 +137,7 @@ class Walk(Source):
 
     def move(self, position: Position, draw: EdgeDraw) -> tuple[Position, Transition]:
         edge, reward = once(self.next_edge(position.row, draw))
-        taken = self._read(edge)
+        taken = self._read(edge, draw)
         following = self._position(taken.next_row)
         transition = Transition(
             position.features,
@@ -140,12 +153,24 @@ class Walk(Source):
         return following, transition
 
 
+class RestartTable(NamedTuple):
+    """For endings that are not copied for each start state: the row of each edge in ``alias``, or −1.
+
+    The edges that it draws enter a start state, and stand in the columns from ``first_edge`` on.
+    """
+
+    rows: Array
+    alias: AliasTable
+    first_edge: Array
+
+
 class RandomWalk(Walk):
     """The behaviour chain."""
 
     alias: AliasTable
     start_rows: Array
     reward_std: Array | None
+    restarts: RestartTable | None
 
     def first_edge(self, seed: Array, instance: Array) -> Array:
         return self.alias.draw(lookup(self.start_rows, instance), randomness.first_bits(seed))
@@ -155,15 +180,22 @@ class RandomWalk(Walk):
 
     def draw_at(self, seed: Array, block: Array, place: Array | None) -> EdgeDraw:
         noise = None if self.reward_std is None else randomness.reward_noise(seed, block, place)
-        return randomness.edge_bits(seed, block, place), noise
+        restart = None if self.restarts is None else randomness.restart_bits(seed, block, place)
+        return EdgeDraw(randomness.edge_bits(seed, block, place), noise, restart)
 
-    def next_edge(self, row: Array, draw: EdgeDraw) -> EdgeDraw:
-        bits, noise = draw
-        edge = self.alias.draw(row, bits)
-        if noise is None or self.reward_std is None:
+    def next_edge(self, row: Array, draw: EdgeDraw) -> tuple[Array, Array | None]:
+        edge = self.alias.draw(row, draw.edge)
+        if draw.reward is None or self.reward_std is None:
             return edge, None
         mean = lookup(self.columns.reward, edge)
-        return edge, mean + lookup(self.reward_std, edge) * noise.astype(mean.dtype)
+        return edge, mean + lookup(self.reward_std, edge) * draw.reward.astype(mean.dtype)
+
+    def entering(self, edge: Array, draw: EdgeDraw) -> Array:
+        if draw.restart is None or self.restarts is None:
+            return edge
+        row = once(lookup(self.restarts.rows, edge))
+        entry = self.restarts.first_edge + self.restarts.alias.draw(jnp.maximum(row, 0), draw.restart)
+        return once(jnp.where(row < 0, edge, entry))
 
 
 class IndependentWalk(RandomWalk):
@@ -192,15 +224,14 @@ class GivenWalk(Walk):
         return self.entry
 
     def draw(self, learner: Observer, seed: Array, block: Array) -> EdgeDraw:
-        return lookup(self.path, block), lookup(self.rewards, block)
+        return EdgeDraw(lookup(self.path, block), lookup(self.rewards, block))
 
-    def next_edge(self, row: Array, draw: EdgeDraw) -> EdgeDraw:
-        return draw
+    def next_edge(self, row: Array, draw: EdgeDraw) -> tuple[Array, Array | None]:
+        return draw.edge, draw.reward
 
 
-def edge_columns(problem: Problem, first_states: np.ndarray, offset: int = 0) -> EdgeColumns:
-    """The problem's edges, followed by one that enters each of ``first_states``."""
-    edges = problem.edges
+def edge_columns(problem: Problem, edges: Edges, first_states: np.ndarray, offset: int = 0) -> EdgeColumns:
+    """Some edges of a problem, followed by one that enters each of ``first_states``."""
     entered = np.concatenate([edges.next_state, first_states]).astype(np.int32)
     payoffs = (edges.reward, edges.discount, edges.rho, edges.behavior, edges.target)
     padded = (np.concatenate([column, np.zeros(len(first_states))]) for column in payoffs)
@@ -233,21 +264,41 @@ def _join(problems: Sequence[Problem]) -> RandomWalk:
     for index, problem in enumerate(problems):
         start = _first_chances(problem)
         first_states = np.flatnonzero(start)
-        columns.append(edge_columns(problem, first_states, index * size))
+        columns.append(edge_columns(problem, problem.edges, first_states, index * size))
         rows += [problem.edges.state + index * size, np.full(len(first_states), (index + 1) * size - 1)]
         probabilities += [problem.edges.probability, start[first_states]]
         noise += [problem.edges.reward_std, np.zeros(len(first_states))]
     start_row = np.zeros((1, problems[0].n_features))
     features = np.concatenate([block for problem in problems for block in (problem.features, start_row)])
     reward_std = np.concatenate(noise)
+    restarts, entries = _restart_table(problems, [len(each.reward) for each in columns])
     kind = IndependentWalk if problems[0].is_independent else RandomWalk
     return kind(
-        columns=EdgeColumns._make(map(np.concatenate, zip(*columns, strict=True))),
+        columns=EdgeColumns._make(map(np.concatenate, zip(*columns, *entries, strict=True))),
         features=Dense(as_leaf(features)),
         alias=AliasTable.build(np.concatenate(rows), np.concatenate(probabilities)),
         start_rows=as_leaf(np.arange(1, len(problems) + 1, dtype=np.int32) * size - 1),
         reward_std=as_leaf(reward_std) if reward_std.any() else None,
+        restarts=restarts,
     )
+
+
+def _restart_table(problems: Sequence[Problem], lengths: list[int]) -> tuple[RestartTable | None, list[EdgeColumns]]:
+    """With the edges that it draws. ``lengths`` are those of the problems' own columns, which come first."""
+    rows = np.full(sum(lengths), -1, np.int32)
+    entries: list[EdgeColumns] = []
+    chances = []
+    for index, (problem, first) in enumerate(zip(problems, np.cumsum([0, *lengths]), strict=False)):
+        if problem.restarts is not None:
+            first_states = np.flatnonzero(problem.restarts.chances)
+            rows[first + np.flatnonzero(problem.restarts.ends)] = len(entries)
+            no_edges = problem.edges.take(first_states[:0])
+            entries.append(edge_columns(problem, no_edges, first_states, index * (problem.n_states + 1)))
+            chances.append(problem.restarts.chances[first_states])
+    if not entries:
+        return None, []
+    alias = AliasTable.build(np.repeat(np.arange(len(chances)), list(map(len, chances))), np.concatenate(chances))
+    return RestartTable(as_leaf(rows), alias, as_leaf(np.array(len(rows), np.int32))), entries
 
 
 def _first_chances(problem: Problem) -> np.ndarray:

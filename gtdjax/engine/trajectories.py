@@ -16,6 +16,7 @@ from gtdjax.core.parts import as_leaf
 from gtdjax.engine.backends import Backend, on_cpu
 from gtdjax.engine.randomness import BLOCK, MAX_STEPS
 from gtdjax.engine.sources import EdgeDraw, GivenWalk, RandomWalk, edge_columns, random_walk
+from gtdjax.problems.edges import Edges
 from gtdjax.problems.instances import Instances
 from gtdjax.problems.problem import Problem
 from gtdjax.rules.features import Dense
@@ -47,17 +48,18 @@ def sample(problem: Problem | Callable[[int], Problem], steps: int, seed: int) -
     instance = Instances.of(problem, [seed], Problem).first
     _require_chain(instance)
     edges = np.empty(steps, np.int32)
+    states = np.empty(steps + 1, np.int64)
     rewards = np.empty(steps)
+    columns: list[np.ndarray] = [edges, states[1:], rewards]
     length = BLOCKS_PER_CALL * BLOCK
     row = as_leaf(np.int32(-1))
     with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
         walk = jax.device_put(random_walk([instance]))
         for at in range(0, max(steps, 1), length):
-            first, row, taken, paid = _walk_on(walk, as_leaf(np.int64(seed)), row, as_leaf(np.int64(at // BLOCK)))
-            edges[at : at + length] = np.ravel(taken)[: steps - at]
-            rewards[at : at + length] = np.ravel(paid)[: steps - at]
+            states[0], row, *taken = _walk_on(walk, as_leaf(np.int64(seed)), row, as_leaf(np.int64(at // BLOCK)))
+            for column, values in zip(columns, taken, strict=True):
+                column[at : at + length] = np.ravel(values)[: steps - at]
     table = instance.edges
-    states = np.concatenate([[int(first)], table.next_state[edges]])
     return Trajectory(states, table.action[edges] if instance.n_actions else None, rewards, table.discount[edges])
 
 
@@ -68,18 +70,19 @@ def _require_chain(problem: Problem) -> None:
 
 @on_cpu
 def _walk_on(backend: Backend, walk: RandomWalk, seed: Array, row: Array, first_block: Array) -> tuple[Array, ...]:
-    def step(row: Array, draw: EdgeDraw) -> tuple[Array, tuple[Array, Array]]:
+    def step(row: Array, draw: EdgeDraw) -> tuple[Array, tuple[Array, ...]]:
         edge, noisy_reward = walk.next_edge(row, draw)
         reward = lookup(walk.columns.reward, edge) if noisy_reward is None else noisy_reward
-        return lookup(walk.columns.next_row, edge), (edge, reward)
+        entered = lookup(walk.columns.next_row, walk.entering(edge, draw))
+        return entered, (edge, entered, reward)
 
-    def blocks(row: Array) -> tuple[Array, tuple[Array, Array]]:
+    def blocks(row: Array) -> tuple[Array, tuple[Array, ...]]:
         indices = first_block + jnp.arange(BLOCKS_PER_CALL)
         return lax.scan(lambda row, block: lax.scan(step, row, walk.draw(None, seed, block)), row, indices)
 
     first = lookup(walk.columns.next_row, walk.first_edge(seed, jnp.int32(0)))
-    row, (edges, rewards) = backend.fuse(blocks)(jnp.where(row < 0, first, row))
-    return first, row, edges, rewards
+    row, taken = backend.fuse(blocks)(jnp.where(row < 0, first, row))
+    return first, row, *taken
 
 
 def given_walk(
@@ -105,25 +108,26 @@ def given_walk(
             in_range(name, given[name], -np.inf, np.inf, "()")
     if "actions" in given and not problem.n_actions:
         raise ValueError("actions was given, but the problem is a pair of chains and has none")
-    edges = _find_edges(problem, path.astype(np.int64), given)
+    visits = path.astype(np.int64)
+    table = problem.every_edge.along(visits)
+    edges = _find_edges(table, problem.n_states, visits, given)
     # A power of two of blocks lets trajectories of similar length share compiled code.
     blocks = 2 ** math.ceil(math.log2(max(steps / BLOCK, 8)))
-    paid = given.get("rewards", problem.edges.reward[edges])
+    paid = given.get("rewards", table.reward[edges])
     walk = GivenWalk(
-        columns=edge_columns(problem, path[:1].astype(int)),
+        columns=edge_columns(problem, table, visits[:1]),
         features=Dense(as_leaf(problem.features)),
-        entry=as_leaf(np.int32(len(problem.edges.state))),
+        entry=as_leaf(np.int32(len(table.state))),
         path=as_leaf(np.resize(edges, (blocks, BLOCK))),
         rewards=as_leaf(np.resize(paid, (blocks, BLOCK))),
     )
     return walk, steps
 
 
-def _find_edges(problem: Problem, states: np.ndarray, given: dict[str, np.ndarray]) -> np.ndarray:
-    edges = problem.edges
-    keys = edges.state * problem.n_states + edges.next_state
+def _find_edges(edges: Edges, n_states: int, states: np.ndarray, given: dict[str, np.ndarray]) -> np.ndarray:
+    keys = edges.state * n_states + edges.next_state
     order = np.argsort(keys, kind="stable")
-    wanted = states[:-1] * problem.n_states + states[1:]
+    wanted = states[:-1] * n_states + states[1:]
     first, last = (np.searchsorted(keys[order], wanted, side) for side in ("left", "right"))
     # One candidate for each step and each edge that joins its two states.
     counts = last - first
@@ -150,6 +154,8 @@ def _find_edges(problem: Problem, states: np.ndarray, given: dict[str, np.ndarra
         "discounts": (edges.discount,),
         "rewards": (edges.reward,),
     }
+    has_rival = edge != chosen[step]
+    step, edge = step[has_rival], edge[has_rival]
     unclear = {
         name: np.any([column[edge] != column[chosen[step]] for column in columns], 0)
         for name, columns in differences.items()

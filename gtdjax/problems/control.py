@@ -1,54 +1,92 @@
 """An average-reward control problem, as in Di Castro, Volkinshtein and Meir."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import scipy.sparse
 
 from gtdjax.core.checks import plain_number, whole
-from gtdjax.problems import markov
+from gtdjax.problems import markov, payoffs
+from gtdjax.problems.arrangement import TableLike, arranged
 from gtdjax.problems.features import random_binary
 from gtdjax.problems.garnets import garnet_transitions
-from gtdjax.problems.tables import MAX_ENTRIES, Table, read_features, read_transitions
+from gtdjax.problems.tables import MAX_ENTRIES, Table, read_features
 
 
 class ControlProblem:
     """An MDP whose average reward is to be maximised. Runs start in ``recurrent_state``, x*.
 
     Args:
-        transitions: (S, A, S), dense or in the sparse forms of ``Problem.from_mdp``.
-        rewards: (S,), for the state left.
-        recurrent_state: x*, which every state must be able to reach.
+        transitions: (S, A, S), or any of the forms of ``Problem.from_mdp``.
+        rewards: (S,) for the state left, (S, A) or (S, A, S). A list of transitions may give them instead.
+        recurrent_state: x*, which every state must be able to reach. By default it is the first.
         reward_std: the standard deviation of Gaussian noise on the rewards.
         features: (S, d), for the policies and critics that are given ``features="problem"``.
+
+    The other arguments are those of ``Problem.from_mdp``. The attribute ``rewards`` is (S,), or the means (S, A).
     """
 
     def __init__(
         self,
         *,
-        transitions: Any,
-        rewards: Any,
-        recurrent_state: int = 0,
+        transitions: TableLike,
+        rewards: TableLike | None = None,
+        recurrent_state: int | str | None = None,
         reward_std: float = 0.0,
-        features: Any = None,
+        features: TableLike | None = None,
+        states: Sequence[str] | None = None,
+        actions: Sequence[str] | None = None,
+        layout: str | None = None,
+        index_base: int | None = None,
+        outcome: int | str | None = None,
         name: str = "ControlProblem",
     ) -> None:
-        self.table = read_transitions(transitions).stochastic()
+        tables, state_space, action_space = arranged(locals() | {"reward_std": None}, has_actions=True)
+        if unused := tables.keys() & {"discount", "reward_std"}:
+            raise ValueError(f"transitions has a column of {unused.pop()}, which a control problem does not take")
+        self.table = Table.read("transitions", tables.get("transitions"))
+        self.table = self.table.over((state_space, action_space, state_space)).stochastic()
         self.n_states, self.n_actions = self.table.shape[:2]
-        self.rewards = Table.read("rewards", rewards).shaped((self.n_states,)).within().dense()
-        self.recurrent_state = whole("recurrent_state", recurrent_state, 0, self.n_states - 1)
+        self.state_names = state_space.names
+        self.action_names = action_space.names
+        self.rewards, self.transition_rewards = self._read_rewards(tables.get("rewards"))
+        home = np.asarray(tables.get("recurrent_state", np.arange(self.n_states) == 0)) > 0
+        if np.ndim(np.array(recurrent_state)):
+            raise ValueError(f"recurrent_state must be one state; got {repr(recurrent_state)[:80]}")
+        self.recurrent_state = int(np.argmax(home))
         self.reward_std = plain_number("reward_std", reward_std)
-        self.features = None if features is None else read_features(features, self.n_states)
+        self.features = read_features(tables["features"], state_space) if "features" in tables else None
         self.name = str(name)
         state, _, next_state = self.table.index
         graph = scipy.sparse.csr_array((self.table.values, (state, next_state)), (self.n_states,) * 2)
-        home = np.arange(self.n_states) == self.recurrent_state
         if not (returns := markov.reachable(graph.T.tocsr(), home)).all():
             raise ValueError(
-                f"recurrent_state {self.recurrent_state} cannot be reached from state {np.argmin(returns)}"
+                f"recurrent_state {state_space.label(self.recurrent_state)} cannot be reached "
+                f"from {state_space.describe(np.argmin(returns))}"
             )
         self.visited = markov.reachable(graph, home)
+
+    def _read_rewards(self, rewards: object) -> tuple[np.ndarray, np.ndarray | None]:
+        """Those of the states, or else their means (S, A) and the reward of each entry of the table."""
+        given = payoffs.of_moves("rewards", rewards, self.table)
+        each = payoffs.paid(given, self.table, np.ones(len(self.table.values), bool))
+        if len(given.shape) < 2:
+            return given.at(np.arange(self.n_states)), None
+        means = np.bincount(self.table.positions // self.n_states, self.table.values * each)
+        return means.reshape(self.n_states, self.n_actions), each
+
+    @property
+    def action_rewards(self) -> np.ndarray:
+        """The mean reward of each state and action."""
+        return np.broadcast_to(self.rewards.reshape(self.n_states, -1), (self.n_states, self.n_actions))
+
+    @property
+    def paid(self) -> np.ndarray:
+        """The reward of each entry of the table."""
+        if self.transition_rewards is not None:
+            return self.transition_rewards
+        return self.rewards[self.table.positions // (self.n_states * self.n_actions)]
 
     @property
     def n_features(self) -> int | None:

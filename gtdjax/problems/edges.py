@@ -1,12 +1,14 @@
 """The table of edges to which every problem reduces."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
 
 from gtdjax.problems.markov import Matrix
+from gtdjax.problems.payoffs import payoffs, refuse_unpaid
+from gtdjax.problems.spaces import Space
 from gtdjax.problems.tables import MAX_ENTRIES, Table
 
 
@@ -40,7 +42,8 @@ class Edges(NamedTuple):
 
     def with_loops(self, states: np.ndarray) -> "Edges":
         """Give states that have no edge, and are never visited, a loop that makes their value 0."""
-        one, zero = np.ones(len(states)), np.zeros(len(states))
+        one = np.ones(len(states))
+        zero = np.zeros(len(states))
         loops = Edges(states, np.zeros_like(states), states, one, one, one, zero, zero, zero)
         joined = Edges(*map(np.concatenate, zip(self, loops, strict=True)))
         return joined.take(np.argsort(joined.state, kind="stable"))
@@ -58,100 +61,60 @@ class Edges(NamedTuple):
         return np.bincount(self.state, weights)
 
 
-def chain_edges(target: Any, behavior: Any, rewards: Any, discount: Any, reward_std: Any) -> Edges:
-    mu = Table.read("behavior", behavior)
-    if len(mu.shape) != 2 or mu.shape[0] != mu.shape[1] or not mu.shape[0]:
-        raise ValueError(f"behavior has shape {mu.shape}, but must be a square matrix (states, states)")
-    mu = mu.stochastic()
-    pi = Table.read("target", target).shaped(mu.shape).stochastic()
-    _check_coverage(pi, mu, "moves from state {} to state {}")
-    check_size(len(mu.values))
-    state, next_state = mu.index
-    shapes = ((), mu.shape[:1], mu.shape)
+def chain_edges(tables: Mapping[str, object], states: Space, terminal: np.ndarray) -> Edges:
+    """The edges that leave the states that are not terminal."""
+    pi, mu = policies(tables, (states, states), terminal)
+    refuse_unpaid(tables, mu, terminal)
+    used = ~terminal[mu.index[0]]
+    check_size(int(used.sum()))
+    state, next_state = (index[used] for index in mu.index)
     return Edges(
         state=state,
         action=np.full(len(state), -1),
         next_state=next_state,
-        probability=mu.values,
-        behavior=mu.values,
+        probability=mu.values[used],
+        behavior=mu.merged().at(state, next_state),
         target=pi.at(state, next_state),
-        **_payoffs(rewards, reward_std, discount, shapes, (state, next_state)),
+        **payoffs(tables, mu, used),
     )
 
 
-def policies(
-    target: Any, behavior: Any, shape: tuple[int, ...], terminal: np.ndarray | None = None
-) -> tuple[Table, Table]:
-    """π and μ. Their rows for terminal states may be empty."""
-    needed = True if terminal is None else ~terminal
-    mu = Table.read("behavior", behavior).shaped(shape).stochastic(needed)
-    pi = Table.read("target", target).shaped(shape).stochastic(needed)
-    _check_coverage(pi, mu, "in state {} takes action {}", ignored=terminal)
-    return pi, mu
-
-
-def mdp_edges(
-    dynamics: Table, target: Any, behavior: Any, rewards: Any, discount: Any, reward_std: Any, terminal: np.ndarray
-) -> Edges:
+def mdp_edges(tables: Mapping[str, object], states: Space, actions: Space, terminal: np.ndarray) -> Edges:
     """The edges that leave the states that are not terminal."""
-    policy_shape = dynamics.shape[:2]
-    pi, mu = policies(target, behavior, policy_shape, terminal)
+    pi, mu = policies(tables, (states, actions), terminal)
     taken = (mu.dense() > 0) & ~terminal[:, None]
-    dynamics = dynamics.stochastic(taken)
+    dynamics = Table.read("transitions", tables["transitions"]).over((states, actions, states)).stochastic(taken)
+    refuse_unpaid(tables, dynamics, terminal)
     used = taken[dynamics.index[:2]]
     check_size(int(used.sum()))
     state, action, next_state = (index[used] for index in dynamics.index)
-    shapes = ((), policy_shape[:1], policy_shape, dynamics.shape)
+    behavior = mu.at(state, action)
     return Edges(
         state=state,
         action=action,
         next_state=next_state,
-        probability=mu.at(state, action) * dynamics.values[used],
-        behavior=mu.at(state, action),
+        probability=behavior * dynamics.values[used],
+        behavior=behavior,
         target=pi.at(state, action),
-        **_payoffs(rewards, reward_std, discount, shapes, (state, action, next_state)),
+        **payoffs(tables, dynamics, used),
     )
 
 
-def restarted(edges: Edges, ends: np.ndarray, start: np.ndarray) -> Edges:
-    """Redirect each edge that ``ends`` an episode to the start states, with discount 0."""
-    first_states = np.flatnonzero(start)
-    copies = np.where(ends, len(first_states), 1)
-    check_size(int(copies.sum()))
-    edges, ends = edges.take(np.repeat(np.arange(len(ends)), copies)), np.repeat(ends, copies)
-    edges.next_state[ends] = np.resize(first_states, ends.sum())
-    edges.probability[ends] *= start[edges.next_state[ends]]
-    edges.discount[ends] = 0.0
-    return edges
-
-
-def _payoffs(
-    rewards: Any, reward_std: Any, discount: Any, shapes: tuple[tuple[int, ...], ...], index: tuple[np.ndarray, ...]
-) -> dict[str, np.ndarray]:
-    def read(name: str, array: Any) -> Table:
-        table = Table.read(name, array)
-        stacked = scipy.sparse.issparse(array) and table.shape == (np.prod(shapes[-1][:-1]), shapes[-1][-1])
-        return dataclasses.replace(table, shape=shapes[-1]) if stacked else table
-
-    gamma = read("discount", discount).shaped(*shapes[:2], shapes[-1]).within(0, 1)
-    return {
-        "reward": read("rewards", rewards).shaped(*shapes).within().at(*index),
-        "reward_std": read("reward_std", reward_std).shaped(*shapes).within(0).at(*index),
-        "discount": gamma.at(index[-1]) if len(gamma.shape) == 1 else gamma.at(*index),
-    }
-
-
-def _check_coverage(pi: Table, mu: Table, wording: str, ignored: np.ndarray | None = None) -> None:
+def policies(tables: Mapping[str, object], spaces: tuple[Space, Space], terminal: np.ndarray) -> tuple[Table, Table]:
+    """π and μ, which must cover it. Their rows for terminal states may be empty."""
+    mu = Table.read("behavior", tables.get("behavior")).over(spaces).stochastic(~terminal)
+    pi = Table.read("target", tables.get("target")).over(spaces).stochastic(~terminal).merged()
     rows, columns = pi.index
-    uncovered = mu.at(rows, columns) == 0
-    if ignored is not None:
-        uncovered &= ~ignored[rows]
+    uncovered = (mu.merged().at(rows, columns) == 0) & ~terminal[rows]
     if uncovered.any():
         first = np.argmax(uncovered)
+        state = spaces[0].describe(rows[first])
+        choice = spaces[1].describe(columns[first])
+        step = f"in {state} takes {choice}" if spaces[1].kind == "action" else f"moves from {state} to {choice}"
         raise ValueError(
-            f"target {wording.format(rows[first], columns[first])} with probability {pi.values[first]:.6g}, "
-            "but behavior never does (Condition 2.1)"
+            f"target {step} with probability {pi.values[first]:.6g}, but behavior never does (Condition 2.1)"
         )
+    return pi, mu
 
 
 def check_size(count: int) -> None:

@@ -1,8 +1,7 @@
 """Builders of (S, d) feature matrices."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gtdjax.core.checks import in_range, real_array, whole
 
@@ -14,7 +13,7 @@ def tabular(states: int) -> np.ndarray:
     return np.eye(whole("states", states, 1))
 
 
-def aggregation(groups: Any) -> np.ndarray:
+def aggregation(groups: ArrayLike) -> np.ndarray:
     """One indicator for each distinct label in ``groups`` (S,), in sorted order.
 
     >>> aggregation([0, 0, 1]).tolist()
@@ -26,7 +25,7 @@ def aggregation(groups: Any) -> np.ndarray:
     return (labels[:, None] == np.unique(labels)[None, :]).astype(float)
 
 
-def tile_coding(coordinates: Any, tilings: int, tiles: int) -> np.ndarray:
+def tile_coding(coordinates: ArrayLike, tilings: int, tiles: int) -> np.ndarray:
     """Indicators of the tiles that hold each state, over ``tilings`` shifted grids.
 
     ``coordinates`` is (S,) or (S, k). Each grid has ``tiles`` tiles along each coordinate, and grid j is
@@ -45,19 +44,19 @@ def tile_coding(coordinates: Any, tilings: int, tiles: int) -> np.ndarray:
     return np.hstack(blocks)
 
 
-def random_binary(states: int, features: int, active: int, seed: Any = 0) -> np.ndarray:
+def random_binary(states: int, features: int, active: int, seed: int | np.random.Generator = 0) -> np.ndarray:
     """For each state, ``active`` ones in independent, uniformly drawn places."""
     row = np.arange(whole("features", features, 1)) < whole("active", active, 1, features)
     return np.random.default_rng(seed).permuted(np.tile(row.astype(float), (whole("states", states, 1), 1)), axis=1)
 
 
-def gaussian(states: int, features: int, seed: Any = 0) -> np.ndarray:
+def gaussian(states: int, features: int, seed: int | np.random.Generator = 0) -> np.ndarray:
     """Independent normal entries of variance 1/d, so that E‖φ‖² = 1."""
     shape = whole("states", states, 1), whole("features", features, 1)
     return np.random.default_rng(seed).normal(size=shape) / np.sqrt(features)
 
 
-def radial(coordinates: Any, centres: Any, width: float) -> np.ndarray:
+def radial(coordinates: ArrayLike, centres: ArrayLike, width: float) -> np.ndarray:
     """Gaussian bumps φⱼ(s) = exp(−‖s − cⱼ‖² / (2 width²)), for points (S,) or (S, k) and centres (d,) or (d, k)."""
     points, middles = _points("coordinates", coordinates), _points("centres", centres)
     in_range("width", real_array("width", width), 0, np.inf, "()")
@@ -66,7 +65,7 @@ def radial(coordinates: Any, centres: Any, width: float) -> np.ndarray:
     return np.exp(-np.sum((points[:, None] - middles[None]) ** 2, -1) / (2 * width**2))
 
 
-def _points(name: str, values: Any) -> np.ndarray:
+def _points(name: str, values: ArrayLike) -> np.ndarray:
     points = real_array(name, values)
     if points.ndim not in (1, 2) or not points.size:
         raise ValueError(f"{name} must be a list of points, but has shape {points.shape}")

@@ -2,24 +2,34 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gtdjax.core.checks import plain_number, vector
-from gtdjax.problems import conversions, markov
-from gtdjax.problems.edges import Edges, chain_edges, mdp_edges, restarted
+from gtdjax.problems import environments, markov, traps
+from gtdjax.problems.action_values import action_value_edges
+from gtdjax.problems.arrangement import Arranged, TableLike, arranged
+from gtdjax.problems.edges import Edges, chain_edges, check_size, mdp_edges, policies
+from gtdjax.problems.restarts import EveryEdge, Restarts, restarted
+from gtdjax.problems.spaces import Space
 from gtdjax.problems.stationary import stationary
-from gtdjax.problems.tables import Table, read_features, read_start, read_terminal, read_transitions
+from gtdjax.problems.tables import Table, read_features
 
 MAX_FEATURES = 10_000
+
+State: TypeAlias = int | str
+"""A state's position, or its name."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Problem:
     """A target policy to evaluate from a behaviour policy's transitions, with linear features.
 
-    Build one with ``from_chains`` or ``from_mdp``, or take one from ``gtdjax.problems``.
+    Build one with ``from_chains`` or ``from_mdp``, or take one from ``gtdjax.problems``. ``state_names`` and
+    ``action_names`` are in the order of the problem's arrays, if its tables gave any.
     """
 
     edges: Edges
@@ -30,99 +40,132 @@ class Problem:
     name: str = "Problem"
     n_actions: int | None = None
     is_independent: bool = False
+    restarts: Restarts | None = None
+    state_names: tuple[str, ...] | None = dataclasses.field(default=None, compare=False)
+    action_names: tuple[str, ...] | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def from_chains(
         cls,
         *,
-        target: Any,
-        behavior: Any,
-        rewards: Any,
-        discount: Any,
-        features: Any,
-        reward_std: Any = 0.0,
-        start: Any = None,
-        interest: Any = None,
-        theta0: Any = None,
+        target: TableLike,
+        behavior: TableLike,
+        rewards: TableLike | None = None,
+        discount: TableLike | None = None,
+        features: TableLike,
+        entry_rewards: TableLike | None = None,
+        reward_std: TableLike | None = None,
+        start: State | TableLike | None = None,
+        terminal: Sequence[State] | TableLike | None = None,
+        interest: TableLike | None = None,
+        theta0: TableLike | None = None,
+        states: Sequence[str] | None = None,
+        index_base: int | None = None,
         name: str = "Problem",
     ) -> "Problem":
         """Two Markov chains P and P° on S states, with ρ(s, s′) = P(s, s′) / P°(s, s′).
 
+        A table is an array, dense or ``scipy.sparse``, or has labels, as a DataFrame has. Labels are matched by name.
+
         Args:
-            target, behavior: (S, S) transition matrices, dense or ``scipy.sparse``.
-            rewards: (S,) for the state left, or (S, S).
+            target, behavior: (S, S) transition matrices, or lists of transitions.
+            rewards: a number, (S,) for the state left, or (S, S). A list of transitions may give them instead.
             discount: a number, (S,) for the state entered, or (S, S).
             features: (S, d). The columns may be dependent.
-            reward_std: the standard deviation of Gaussian noise on the rewards: a number, or shaped as they may be.
+            entry_rewards: (S,) further rewards, for the state entered.
+            reward_std: the standard deviation of Gaussian noise on the rewards, shaped as they may be.
             start: the first state, or its distribution. The default is the behaviour's stationary distribution.
+            terminal: states whose entry ends the episode: the discount is 0, and the run goes on from ``start``.
             interest: (S,) weights of the value error and of ETD's emphasis.
             theta0: (d,) the θ₀ of algorithms that name none.
+            states: the names of the states, in the order of the tables that have no labels.
+            index_base: 1 if the numbers of states and actions, as in ``start``, count from 1.
             name: what results call the problem.
 
         >>> Problem.from_chains(target=[[0.7, 0.3], [0.4, 0.6]], behavior=[[0.9, 0.1], [0.2, 0.8]],
         ...                     rewards=[1, -2], discount=0.8, features=[[1], [2]]).xi.round(4)
         array([0.6667, 0.3333])
         """
-        edges = chain_edges(target, behavior, rewards, discount, reward_std)
-        return cls._from_edges(edges, features, read_start(start, edges.state[-1] + 1), interest, theta0, name)
+        found = arranged(locals(), has_actions=False)
+        _check_start(found)
+        return cls._in_episodes(chain_edges(found.tables, found.states, found.terminal), found, name)
 
     @classmethod
     def from_mdp(
         cls,
         *,
-        transitions: Any,
-        target: Any,
-        behavior: Any,
-        rewards: Any,
-        discount: Any,
-        features: Any,
-        reward_std: Any = 0.0,
-        start: Any = None,
-        interest: Any = None,
-        terminal: Any = (),
-        theta0: Any = None,
+        transitions: TableLike,
+        target: TableLike,
+        behavior: TableLike,
+        rewards: TableLike | None = None,
+        discount: TableLike | None = None,
+        features: TableLike,
+        entry_rewards: TableLike | None = None,
+        reward_std: TableLike | None = None,
+        start: State | TableLike | None = None,
+        terminal: Sequence[State] | TableLike | None = None,
+        interest: TableLike | None = None,
+        theta0: TableLike | None = None,
+        states: Sequence[str] | None = None,
+        actions: Sequence[str] | None = None,
+        layout: str | None = None,
+        index_base: int | None = None,
+        outcome: int | str | None = None,
         name: str = "Problem",
     ) -> "Problem":
         """An MDP with S states and A actions and two policies, with ρ(s, a) = π(a|s) / μ(a|s).
 
         Args:
-            transitions: (S, A, S). In sparse form, also an (S·A, S) matrix or a list of A matrices (S, S).
-            target, behavior: (S, A) policies.
-            rewards: (S,) for the state left, (S, A) or (S, A, S).
+            transitions: (S, A, S), or a list of transitions. In sparse form, also an (S·A, S) matrix with the
+                actions of a state in adjacent rows, or a list of A matrices (S, S).
+            target, behavior: (S, A) policies, or one action for each state.
+            rewards: a number, (S,) for the state left, (S, A) or (S, A, S). Those of an action that the behaviour
+                never takes may be −inf.
             discount: a number, (S,) for the state entered, or (S, A, S).
-            terminal: states whose entry ends the episode: the discount is 0, and the run goes on from ``start``.
+            actions: the names of the actions, in the order of the tables that have no labels.
+            layout: of the tables with three axes: ``"state-first"`` for (S, A, S), ``"action-first"`` for (A, S, S)
+                or a block of rows for each action, or ``"action-last"`` for S × S × A.
+            outcome: of a list of transitions that holds a model for each outcome, the one to take, or ``"mean"``.
 
         The other arguments are those of ``from_chains``.
         """
-        dynamics = read_transitions(transitions)
-        first = read_start(start, dynamics.shape[0])
-        ends = read_terminal(terminal, dynamics.shape[0])
-        edges = mdp_edges(dynamics, target, behavior, rewards, discount, reward_std, ends)
-        if ends.any():
-            if first is None:
-                raise ValueError("start is required with terminal states: it says where each episode begins")
-            if first[ends].any():
-                raise ValueError(f"start includes the terminal state {np.argmax(ends & (first > 0))}")
-            edges = restarted(edges, ends[edges.next_state], first).with_loops(np.flatnonzero(ends))
-        return cls._from_edges(edges, features, first, interest, theta0, name, dynamics.shape[1])
+        found = arranged(locals(), has_actions=True)
+        _check_start(found)
+        return cls._in_episodes(mdp_edges(found.tables, found.states, found.actions, found.terminal), found, name)
 
     @classmethod
     def from_gymnasium(
-        cls, env: Any, *, target: Any, discount: float, behavior: Any = None, features: Any = None, interest: Any = None
+        cls,
+        env: environments.Environment | str,
+        *,
+        target: TableLike,
+        discount: float,
+        behavior: TableLike | None = None,
+        features: TableLike | None = None,
+        interest: TableLike | None = None,
+        states: Sequence[str] | None = None,
+        actions: Sequence[str] | None = None,
+        index_base: int | None = None,
     ) -> "Problem":
         """An environment that publishes its transition table, such as FrozenLake, CliffWalking or Taxi, or its id.
 
         An episode ends where the table says that it terminates; time limits are ignored. By default the behaviour
-        is uniform and the features are tabular.
+        is uniform and the features are tabular. A wrapper or an option that the table leaves out is refused.
         """
-        table, distribution, name = conversions.gymnasium_table(env)
-        start, gamma = read_start(distribution, len(table)), plain_number("discount", discount, 0, 1, "[]")
-        assert start is not None
-        edges = conversions.gymnasium_edges(table, target, behavior, gamma, start)
-        phi = np.eye(len(table)) if features is None else features
-        return cls._from_edges(edges, phi, start, interest, None, name, len(table[0]))
+        given = dict(locals())
+        outcomes = environments.outcomes_of(env)
+        size, choices = outcomes.shape
+        defaults = {"behavior": np.full(outcomes.shape, 1 / choices), "features": np.eye(size)}
+        found = arranged(given | {"discount": None}, has_actions=True, shape=outcomes.shape)
+        for space in (found.states, found.actions):
+            if space.names is not None and given[f"{space.kind}s"] is None and not space.is_numbered:
+                raise ValueError(f"a table names the {space.kind}s; list them in env's order, as {space.kind}s=[…]")
+        found = found._replace(tables=defaults | found.tables | {"start": outcomes.start})
+        pi, mu = policies(found.tables, (found.states, found.actions), found.terminal)
+        edges, ends = outcomes.edges(pi, mu, plain_number("discount", discount, 0, 1, "[]"))
+        return cls._of(*restarted(edges, ends, np.asarray(found.start)), found, outcomes.name)
 
-    def action_values(self, features: Any = None) -> "Problem":
+    def action_values(self, features: ArrayLike | None = None) -> "Problem":
         """The problem of evaluating q_π, whose state s·A + a is the pair (s, a).
 
         ``features`` is (S·A, d) or (S, A, d). By default the state's features stand in the action's block.
@@ -130,52 +173,70 @@ class Problem:
         """
         if (actions := self.n_actions) is None:
             raise ValueError("action_values needs a problem with actions; build it with from_mdp")
-        edges, mu = conversions.action_value_edges(self.edges, actions)
+        check_size(len(self.every_edge) * actions)
+        edges, mu = action_value_edges(self.every_edge.whole(), actions)
         if features is None:
             features = np.einsum("ab,sd->sabd", np.eye(actions), self.features).reshape(mu.size, -1)
         elif np.ndim(features) == 3 and np.shape(features)[:2] == mu.shape:
             features = np.reshape(features, (mu.size, -1))
-        start = ((self.xi if self.start is None else self.start)[:, None] * mu).ravel()
-        interest = np.repeat(self.interest, actions)
-        pairs = self._from_edges(edges, features, start, interest, None, f"action values of {self.name}", actions)
+        pairs = Problem(
+            edges=edges,
+            features=read_features(features, Space("state", mu.size)),
+            start=((self.xi if self.start is None else self.start)[:, None] * mu).ravel(),
+            interest=np.repeat(self.interest, actions),
+            name=f"action values of {self.name}",
+            n_actions=actions,
+        )
         return pairs.independent() if self.is_independent else pairs
 
     @classmethod
-    def _from_edges(
-        cls, edges: Edges, features: Any, start: Any, interest: Any, theta0: Any, name: str, actions: int | None = None
-    ) -> "Problem":
-        size = int(edges.state[-1]) + 1
-        weights = Table.read("interest", np.ones(size) if interest is None else interest).shaped((size,)).within(0)
-        first_theta = None if theta0 is None else np.asarray(vector("theta0", theta0, "feature"))
-        return cls(edges, read_features(features, size), start, weights.dense(), first_theta, str(name), actions)
+    def _in_episodes(cls, edges: Edges, found: Arranged, name: str) -> "Problem":
+        """From the edges that leave the states that are not terminal."""
+        terminal = found.terminal
+        if not terminal.any() or (start := found.start) is None:
+            return cls._of(edges, None, found, name)
+        edges = edges.with_loops(np.flatnonzero(terminal))
+        return cls._of(*restarted(edges, terminal[edges.next_state] & ~terminal[edges.state], start), found, name)
+
+    @classmethod
+    def _of(cls, edges: Edges, restarts: Restarts | None, found: Arranged, name: str) -> "Problem":
+        tables = found.tables
+        interest = Table.read("interest", tables.get("interest", np.ones(found.states.size)))
+        return cls(
+            edges=edges,
+            features=read_features(tables.get("features"), found.states),
+            start=found.start,
+            interest=interest.over((found.states,)).within(0).dense(),
+            theta0=np.asarray(vector("theta0", tables["theta0"], "feature")) if "theta0" in tables else None,
+            name=str(name),
+            n_actions=found.actions.size or None,
+            restarts=restarts,
+            state_names=found.states.names,
+            action_names=found.actions.names,
+        )
 
     def __post_init__(self) -> None:
         if self.n_features > MAX_FEATURES:
             raise ValueError(f"features has {self.n_features:,} columns; the limit is {MAX_FEATURES:,}")
         if self.theta0 is not None and self.theta0.shape != (self.n_features,):
             raise ValueError(f"theta0 has shape {self.theta0.shape}, but there are {self.n_features} features")
-        self._check_irreducible()
+        traps.refuse_reducible(self._chain, self._reached, self.edges, self._states)
         if (undefined := self._endless & self.visited).any():
             raise ValueError(
-                f"the value of state {np.argmax(undefined)} is undefined (Condition 2.1): from there, "
+                f"the value of {self._states.describe(np.argmax(undefined))} is undefined (Condition 2.1): from there, "
                 "discount is 1 on every transition that target can take; lower discount or end the episodes"
             )
         for name, table in (("features", self.features), ("interest", self.interest)):
             if not table[self.visited].any():
                 raise ValueError(f"{name} is zero in every state that behavior visits")
         # Derived values are cached, so the tables must not change.
-        for array in (*self.edges, self.features, self.start, self.interest, self.theta0):
+        for array in (*self.edges, *(self.restarts or ()), self.features, self.start, self.interest, self.theta0):
             if array is not None:
                 array.flags.writeable = False
 
-    def _check_irreducible(self) -> None:
-        if pair := markov.unreachable_pair(self.behavior_matrix, self.visited):
-            remedy = (
-                "give a start inside one closed class, or name the terminal states"
-                if self.start is None
-                else "every state that it reaches from start must lead back; are terminal states missing?"
-            )
-            raise ValueError(f"behavior is reducible: state {pair[0]} never leads to state {pair[1]}; {remedy}")
+    @property
+    def _states(self) -> Space:
+        return Space("state", self.n_states, self.state_names)
 
     @property
     def n_states(self) -> int:
@@ -188,7 +249,36 @@ class Problem:
     @functools.cached_property
     def behavior_matrix(self) -> markov.Matrix:
         """P°, the behaviour's transition matrix."""
-        return self.edges.matrix(self.edges.probability)
+        return self.matrix(self.edges.probability)
+
+    @property
+    def every_edge(self) -> EveryEdge:
+        """For what reads the state that an ending leads to, other than through the discount."""
+        return EveryEdge(self.edges, self.restarts)
+
+    def matrix(self, weights: np.ndarray) -> markov.Matrix:
+        """As ``Edges.matrix``, with the weight of an ending shared among the start states."""
+        return self.edges.matrix(weights) if self.restarts is None else self.restarts.matrix(self.edges, weights)
+
+    @functools.cached_property
+    def _chain(self) -> markov.Matrix:
+        """P°, or a sparser chain with one more state, which visits the others in the same order."""
+        return self.behavior_matrix if self.restarts is None else self.restarts.through_hub(self.edges)
+
+    @functools.cached_property
+    def _reached(self) -> np.ndarray:
+        sources = np.zeros(self._chain.shape[0], bool)
+        sources[: self.n_states] = True if self.start is None else self.start > 0
+        return markov.reachable(self._chain, sources)
+
+    @functools.cached_property
+    def _stationary(self) -> np.ndarray:
+        return stationary(markov.among(self._chain, self._reached))
+
+    @property
+    def relaxation_time(self) -> float:
+        """Roughly the steps after which the behaviour has forgotten where it was."""
+        return markov.relaxation_time(markov.among(self._chain, self._reached), self._stationary)
 
     @functools.cached_property
     def discounted_target_matrix(self) -> markov.Matrix:
@@ -203,14 +293,15 @@ class Problem:
     @functools.cached_property
     def visited(self) -> np.ndarray:
         """A mask of the states that the behaviour can reach from the start."""
-        sources = np.ones(self.n_states, bool) if self.start is None else self.start > 0
-        return markov.reachable(self.behavior_matrix, sources)
+        return self._reached[: self.n_states]
 
     @functools.cached_property
     def xi(self) -> np.ndarray:
         """ξ, the behaviour's stationary distribution."""
         xi = np.zeros(self.n_states)
-        xi[self.visited] = stationary(markov.among(self.behavior_matrix, self.visited))
+        xi[self.visited] = self._stationary[: self.visited.sum()]
+        if self.restarts is not None:
+            xi /= xi.sum()
         xi.flags.writeable = False
         return xi
 
@@ -230,9 +321,13 @@ class Problem:
         discounts = self.edges.per_state((self.edges.target > 0) & (self.edges.discount < 1)) > 0
         return ~markov.reachable(self.discounted_target_matrix.T.tocsr(), discounts)
 
-    def with_features(self, features: Any) -> "Problem":
+    def with_features(self, features: TableLike) -> "Problem":
         """The same problem with other features, and no θ₀ of its own."""
-        return dataclasses.replace(self, features=read_features(features, self.n_states), theta0=None)
+        found = arranged({"features": features, "states": self.state_names}, None, (self.n_states, 0))
+        if self.state_names is None and found.states.names is not None and not found.states.is_numbered:
+            raise ValueError("features names the states, but the problem does not; build it with states=[…]")
+        phi = read_features(found.tables.get("features"), self._states)
+        return dataclasses.replace(self, features=phi, theta0=None)
 
     def independent(self) -> "Problem":
         """The same problem with each transition drawn afresh from ξ, to compare i.i.d. with Markov sampling.
@@ -242,15 +337,26 @@ class Problem:
         return dataclasses.replace(self, is_independent=True)
 
     def __repr__(self) -> str:
-        edges = self.edges.take(self.visited[self.edges.state])
+        taken = self.visited[self.edges.state]
         unvisited = self.n_states - self.visited.sum()
-        low, high = edges.discount.min(), edges.discount.max()
+        low = self.edges.discount[taken].min()
+        high = self.edges.discount[taken].max()
+        rho = self.edges.rho[taken]
         facts = [
             f"{self.n_states} states" + (f" ({unvisited} never visited)" if unvisited else ""),
             *([f"{self.n_actions} actions"] if self.n_actions else []),
             f"{self.n_features} features",
             f"γ = {low:g}" if low == high else f"γ from {low:g} to {high:g}",
-            "on-policy" if np.allclose(edges.rho, 1) else f"ρ up to {edges.rho.max():.4g}",
+            "on-policy" if np.allclose(rho, 1) else f"ρ up to {rho.max():.4g}",
             *(["independent transitions"] if self.is_independent else []),
         ]
         return f"<{self.name}: {', '.join(facts)}>"
+
+
+def _check_start(found: Arranged) -> None:
+    if not (terminal := found.terminal).any():
+        return
+    if (start := found.start) is None:
+        raise ValueError("start is required with terminal states: it says where each episode begins")
+    if start[terminal].any():
+        raise ValueError(f"start includes the terminal {found.states.describe(np.argmax(terminal & (start > 0)))}")

@@ -1,209 +1,137 @@
-"""A problem's tables from .npy, .npz, MATLAB .mat and CSV files. Nothing is executed or unpickled."""
+"""A problem's tables from text, workbooks, and NumPy's and MATLAB's files. Nothing is executed or unpickled."""
 
 import re
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
+import pandas as pd
 import scipy.io
 import scipy.sparse
 
-from gtdjax.core.checks import one_of, require
-from gtdjax.problems import delimited
-from gtdjax.problems.tables import MAX_ENTRIES
+from gtdjax.core.checks import one_of, real_array
+from gtdjax.problems import layouts, sheets
+from gtdjax.problems.arrangement import TABLES, Plain, Stored, arranged, is_labelled
+from gtdjax.problems.sheets import Sheet
+from gtdjax.problems.spaces import Names, Space
+from gtdjax.problems.tables import Table, is_sparse
 
-TABLES = (
-    "transitions",
-    "behavior",
-    "target",
-    "rewards",
-    "discount",
-    "features",
-    "reward_std",
-    "start",
-    "interest",
-    "terminal",
-    "theta0",
-)
-VECTORS = ("rewards", "discount", "reward_std", "start", "interest", "terminal", "theta0")
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
+SUFFIXES = (".npy", ".npz", ".mat", ".xlsx", *TEXT_SUFFIXES)
 
 
-def read_tables(folder: Any = ".", **sources: Any) -> dict[str, Any]:
+def read_tables(folder: str | Path = ".", **sources: object) -> dict[str, Any]:
     """Keywords for ``Problem.from_mdp``, ``from_chains`` or ``ControlProblem``, with file names replaced by tables.
 
-    A name such as ``"mdp.npz:P"`` picks one array of a .npz or .mat file. By default that is the array named as the
-    keyword, or the only one. Names are relative to ``folder``, and other values pass through.
+    A name such as ``"mdp.npz:P"`` picks one array of a .npz or .mat file, or one sheet of a workbook. By default that
+    is the one named as the keyword, or the only one. Names are relative to ``folder``, and other values pass through.
+    The tables are matched by the names in them, which are returned as ``states`` and ``actions``, so read all the
+    files of a problem in one call. ``layout``, ``index_base`` and ``outcome`` are as in ``Problem.from_mdp``.
     """
-    reader = _Reader(Path(folder))
-    order = [
-        name for name in TABLES if isinstance(sources.get(name), str | Path) or name in ("transitions", "behavior")
-    ]
-    for name in (name for name in order if name in sources):
-        reader.read(name, sources[name], is_mdp="transitions" in sources)
-    if reader.listed_rewards is not None and "rewards" in sources:
-        raise ValueError("rewards is given twice: as a keyword, and as a column of the transitions")
-    return sources | reader.tables | ({} if reader.listed_rewards is None else {"rewards": reader.listed_rewards})
+    loaded = {name: _load(name, Path(folder), str(value)) for name, value in sources.items() if is_file(name, value)}
+    has_actions = True if {"transitions", "env", "actions"} & sources.keys() else None
+    found = arranged(sources | loaded, has_actions)
+    as_given = {name for name, value in sources.items() if name not in loaded and not is_labelled(value)}
+    layout = layouts.read_layout(sources.get("layout")) or layouts.DEFAULT
+    changed = {name: table for name, table in found.tables.items() if name not in as_given}
+    tables = {name: _as_keyword(table, layout, loaded.get(name)) for name, table in changed.items()}
+    names = {f"{space.kind}s": _names(space, tables) for space in (found.states, found.actions) if space.names}
+    return {name: value for name, value in sources.items() if name != "outcome"} | tables | names
+
+
+def is_file(name: str, value: object) -> bool:
+    """Other text in ``start`` or ``terminal`` is the name of a state."""
+    if name in ("start", "terminal") and isinstance(value, str):
+        return place_of(Path(), value)[0].suffix.lower() in SUFFIXES
+    return name in TABLES and isinstance(value, str | Path)
 
 
 def place_of(folder: Path, source: str) -> tuple[Path, str | None]:
-    """The file, and the array in it if one is named."""
-    named = re.fullmatch(r"(.*?\.(?:npz|mat)):(.+)", source, re.IGNORECASE | re.DOTALL)
+    """The file, and the array or sheet in it if one is named."""
+    named = re.fullmatch(r"(.*?\.(?:npz|mat|xlsx)):(.+)", source, re.IGNORECASE | re.DOTALL)
     file, key = (source, None) if named is None else named.groups()
     return folder / Path(file).expanduser(), key
 
 
-class _Reader:
-    """The first table tells the number of states, which resolves the layouts of the others."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.tables = folder, dict[str, Any]()
-        self.states: int | None = None
-        self.labels: tuple[Path, list[str]] | None = None
-        self.listed_rewards: Any = None
-
-    def read(self, name: str, source: Any, is_mdp: bool) -> None:
-        if not isinstance(source, str | Path):
-            if self.states is None and isinstance(source, list | np.ndarray) and len(source):
-                self.states = len(source)
-            return
-        path, key = place_of(self.folder, str(source))
-        try:
-            table = self._text(name, path, is_mdp) if path.suffix.lower() in TEXT_SUFFIXES else _binary(name, path, key)
-            self.tables[name] = self._arranged(name, table)
-        except UnicodeDecodeError:
-            raise ValueError(f"{name}: {path} is not UTF-8 text; save it as CSV UTF-8") from None
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile, scipy.io.matlab.MatReadError) as error:
-            raise ValueError(f"{name}: cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
-
-    def _text(self, name: str, path: Path, is_mdp: bool) -> Any:
-        text = path.read_text(encoding="utf-8-sig")
-        sheet = delimited.parse(text, name, None if name in ("terminal", "theta0") else self.states)
-        if sheet.columns and "next_state" in map(delimited.normal_name, sheet.columns):
-            return self._from_list(name, sheet)
-        rows, columns = sheet.values.shape
-        stacked = is_mdp and (name == "transitions" or (columns == self.states and rows > columns + 1))
-        if (self.states is None or stacked) and columns > 1 and rows % columns == 1:
-            sheet = delimited.parse(text, name, rows - 1)
-        elif sheet.values.shape == (2, self.states) and name in VECTORS and self.states != 2:
-            sheet = delimited.parse(text, name, 1)
-        if sheet.labels and not stacked and len(sheet.labels) > 1:
-            self._check_labels(path, sheet)
-        return sheet.values
-
-    def _check_labels(self, path: Path, sheet: delimited.Sheet) -> None:
-        labels = sheet.labels or []
-        self.labels = self.labels or (path, labels)
-        if labels != self.labels[1] and sorted(labels) == sorted(self.labels[1]):
-            raise ValueError(f"its rows are in another order than those of {self.labels[0].name}; use one order")
-        if sheet.columns and sheet.columns != labels and sorted(sheet.columns) == sorted(labels):
-            raise ValueError("its columns are in another order than its rows; use one order")
-
-    def _from_list(self, name: str, sheet: delimited.Sheet) -> Any:
-        """From rows (state, action, next_state, probability, reward), in which only two names are required."""
-        known = ("state", "action", "next_state", "probability", "reward")
-        columns = dict(
-            zip(
-                (one_of("column", delimited.normal_name(c), known) for c in sheet.columns or ()),
-                sheet.values.T,
-                strict=True,
-            )
-        )
-        wanted = ("state", *(["action"] if name == "transitions" else []), "next_state", "probability")
-        if name not in ("transitions", "target", "behavior") or not set(wanted) <= set(columns) <= {*wanted, "reward"}:
-            raise ValueError(f"a list of transitions has the columns {', '.join(wanted)}, and may have reward")
-        for key in wanted[:-1]:
-            require(
-                key,
-                columns[key],
-                (columns[key] >= 0) & (columns[key] < MAX_ENTRIES) & (columns[key] % 1 == 0),
-                "whole numbers from 0",
-            )
-        index = tuple(columns[key].astype(np.int64) for key in wanted[:-1])
-        if min(index[0].min(), index[-1].min()) > 0:
-            raise ValueError("it never mentions state 0; states and actions are numbered from 0")
-        states = self.states or int(max(index[0].max(), index[-1].max())) + 1
-        shape = (states, *(int(actions.max()) + 1 for actions in index[1:-1]), states)
-        distinct, counts = np.unique(np.column_stack(index), axis=0, return_counts=True)
-        if counts.max() > 1:
-            raise ValueError(f"it lists the transition {tuple(distinct[np.argmax(counts)].tolist())} more than once")
-        if "reward" in columns:
-            self.listed_rewards = scipy.sparse.coo_array((columns["reward"], index), shape)
-        return scipy.sparse.coo_array((columns["probability"], index), shape)
-
-    def _arranged(self, name: str, table: Any) -> Any:
-        shape = table.shape
-        if self.states is None:
-            self.states = int(np.argmax(np.bincount(shape))) if len(shape) == 3 else shape[-1] if shape else 0
-        states = self.states
-        if len(shape) == 3 and shape[0] != shape[2] and shape.count(states) == 2:
-            # MATLAB's MDP toolbox has the action last, and pymdptoolbox has it first.
-            table = table.transpose((0, 2, 1) if shape[0] == states else (1, 0, 2))
-        elif (
-            len(shape) == 2
-            and shape[1] == states
-            and states
-            and shape[0] % states == 0
-            and (name == "transitions" or (shape[0] > states and name != "features"))
-        ):
-            table = table if scipy.sparse.issparse(table) else table.reshape(states, -1, states)
-        elif name in VECTORS and len(shape) <= 2 and np.prod(shape) == max(shape, default=1):
-            table = (table.toarray() if scipy.sparse.issparse(table) else table).ravel()
-            table = table.item() if table.size == 1 and name not in ("terminal", "theta0", "interest") else table
-            if name == "terminal" and len(table) == states > 2 and np.isin(table, (0, 1)).all():
-                table = table.astype(bool)
-        elif name == "features" and len(shape) == 1:
-            table = table[:, None]
+def _as_keyword(table: Plain, layout: str, loaded: Sheet | Stored | None) -> Plain | float:
+    """In the ``layout`` that goes with it, and dense if the file was."""
+    if isinstance(table, Table) and table.has_repeats:
         return table
+    if isinstance(table, Table):
+        is_dense = isinstance(loaded, Stored) and isinstance(loaded.array, np.ndarray)
+        table = table.dense() if is_dense else table.sparse()
+    if len(table.shape) == 3:
+        return table.transpose(layouts.LAYOUTS[layout])
+    return table if table.shape else table.item()
 
 
-def _binary(name: str, path: Path, key: str | None) -> Any:
-    suffix = one_of("file type", path.suffix.lower(), (".npy", ".npz", ".mat", *TEXT_SUFFIXES))
+def _names(space: Space, matched: Iterable[str]) -> Names:
+    names = Names(space.names or ())
+    names.doubt = space.doubt
+    names.matched = frozenset(matched)
+    return names
+
+
+def _load(name: str, folder: Path, source: str) -> Sheet | Stored:
+    path, key = place_of(folder, source)
     try:
-        if suffix == ".mat":
-            return _matlab(name, path, key)
+        suffix = one_of("file type", path.suffix.lower(), SUFFIXES)
+        if suffix in TEXT_SUFFIXES:
+            return sheets.from_text(path, name)
+        if suffix == ".xlsx":
+            with pd.ExcelFile(path, engine="openpyxl") as book:
+                sheet = _chosen(name, key, book.sheet_names, "sheet")
+                return sheets.from_workbook(book, sheet, f"{path}:{sheet}")
+        array = _matlab(name, path, key) if suffix == ".mat" else _numpy(name, path, key)
+        if isinstance(array, np.ndarray) and array.dtype.kind not in "biuU":
+            array = real_array("it", array, copy=False)
+        return Stored(array, str(path), "matlab" if suffix == ".mat" else "numpy")
+    except UnicodeDecodeError:
+        raise ValueError(f"{name}: {path} is not UTF-8 text; save it as CSV UTF-8") from None
+    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, scipy.io.matlab.MatReadError) as error:
+        raise ValueError(f"{name}: cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _numpy(name: str, path: Path, key: str | None) -> Plain:
+    try:
         stored = np.load(path, allow_pickle=False)
         if isinstance(stored, np.ndarray):
             return stored
         with stored:
-            return (
-                scipy.sparse.load_npz(path)
-                if {"format", "shape", "data"} <= set(stored)
-                else stored[_chosen(name, key, stored)]
-            )
+            is_one_sparse = {"format", "shape", "data"} <= set(stored)
+            return scipy.sparse.load_npz(path) if is_one_sparse else stored[_chosen(name, key, stored)]
     except ValueError as error:
         if "pickle" in str(error):
             raise ValueError("it holds Python objects, which are never unpickled; save arrays of numbers") from None
         raise
 
 
-def _matlab(name: str, path: Path, key: str | None) -> Any:
+def _matlab(name: str, path: Path, key: str | None) -> Plain:
     if not h5py.is_hdf5(path):
         with path.open("rb") as stream:
             arrays = {label: value for label, value in scipy.io.loadmat(stream).items() if not label.startswith("__")}
         found = arrays[_chosen(name, key, arrays)]
-        if found.dtype == object:
-            # A cell array of one matrix for each action.
-            return np.stack([each.toarray() if scipy.sparse.issparse(each) else each for each in found.ravel()], 1)
-        return found
+        if found.dtype != object:
+            return found
+        # A cell array has one matrix for each action, which leaves no doubt about its layout.
+        cells = [each if is_sparse(each) else real_array("each cell", each) for each in found.ravel()]
+        return Table.read(name, list(map(scipy.sparse.coo_array, cells)))
     with h5py.File(path, "r") as file:
         found = file[_chosen(name, key, [label for label in file if not label.startswith("#")])]
-        if not isinstance(found, h5py.Dataset) or found.dtype.kind not in "biuf":
+        if not isinstance(found, h5py.Dataset) or found.dtype.kind not in "biuf" or found.attrs.get("MATLAB_empty"):
             raise ValueError("version 7.3 files must hold full numeric arrays; save others with -v7")
         return found[()].T
 
 
-def _chosen(name: str, key: str | None, available: Any) -> str:
+def _chosen(name: str, key: str | None, available: Iterable[str], kind: str = "array") -> str:
     names = list(available)
     if key is None and len(names) == 1:
         return names[0]
-    matches = [each for each in names if each == (key or name)] or [
-        each for each in names if each.lower() == (key or name).lower()
-    ]
+    wanted = key or name
+    matches = [wanted] if wanted in names else [each for each in names if each.lower() == wanted.lower()]
     if len(matches) != 1:
-        raise ValueError(
-            f"it has no array {key or name!r}; add :NAME to the file's name, with one of {', '.join(names)}"
-        )
+        raise ValueError(f"it has no {kind} {wanted!r}; add :NAME to the file's name, with one of {', '.join(names)}")
     return matches[0]

@@ -27,7 +27,10 @@ FEW_STATES = 32
 
 
 class Exact(Measure):
-    """``quantity`` is η(θ), ‖∇η(θ)‖, or the critic's error: that of h̃ − h̃(x*) from h, weighted by the occupancy."""
+    """``quantity`` is η(θ), ‖∇η(θ)‖, or the critic's error: that of h̃ − h̃(x*) from h, weighted by the occupancy.
+
+    ``rewards`` are those of the states, or their means for each state and action.
+    """
 
     quantity: str = static()
     policy: Policy
@@ -42,9 +45,12 @@ class Exact(Measure):
 
     def __call__(self, state: ControlState) -> Array:
         if self.quantity == "average_reward" and len(self.rewards) <= FEW_STATES:
-            chain = jnp.sum(once(self.policy.table(state.theta))[:, :, None] * self.transitions, 1)
-            return _long_run_mean(chain, self.rewards)
+            table = once(self.policy.table(state.theta))
+            return _long_run_mean(jnp.sum(table[:, :, None] * self.transitions, 1), self._mean_rewards(table))
         return self._by_factorising(state.theta, state.critic)
+
+    def _mean_rewards(self, table: Array) -> Array:
+        return self.rewards if self.rewards.ndim == 1 else jnp.sum(table * self.rewards, 1)
 
     def _by_factorising(self, theta: Array, critic: Array) -> Array:
         home = (jnp.arange(len(self.rewards)) == self.home).astype(self.rewards.dtype)
@@ -52,10 +58,11 @@ class Exact(Measure):
         # (I − P + 1e*ᵀ)g = r gives g = h + η, and stays well conditioned when the policy shuns x*.
         system = jnp.eye(len(home)) - jnp.sum(table[..., None] * self.transitions, 1) + home
         if self.quantity == "average_reward":
-            return home @ jnp.linalg.solve(system, self.rewards)
-        shifted, occupancy = _solve_both_ways(system, self.rewards, home)
+            return home @ jnp.linalg.solve(system, self._mean_rewards(table))
+        shifted, occupancy = _solve_both_ways(system, self._mean_rewards(table), home)
         if self.quantity == "gradient_norm":
-            return jnp.linalg.norm(pullback(occupancy[:, None] * (self.transitions @ shifted))[0])  # (A.1)
+            worth = self.transitions @ shifted + (0 if self.rewards.ndim == 1 else self.rewards)
+            return jnp.linalg.norm(pullback(occupancy[:, None] * worth)[0])  # (A.1)
         gap = self.critic.values(critic) - shifted
         return jnp.sqrt(jnp.abs(occupancy) @ (gap - home @ gap) ** 2)
 
@@ -91,11 +98,14 @@ class ControlModel(Model):
         assert isinstance(description, ControlDescription)
         home = self.instances.each(lambda problem: problem.recurrent_state)
         transitions = self.instances.each(lambda problem: problem.transitions, "state", "action", "next_state")
-        rewards = self.instances.each(lambda problem: problem.rewards, "state")
+        if any(problem.rewards.ndim > 1 for problem in self.instances.problems):
+            rewards = self.instances.each(lambda problem: problem.action_rewards, "state", "action")
+        else:
+            rewards = self.instances.each(lambda problem: problem.rewards, "state")
         return Exact(quantity, description.policy, description.critic, home, transitions, rewards)
 
     def health(self) -> Health:
-        reward = self.instances.each(lambda problem: np.abs(problem.rewards).max() + problem.reward_std)
+        reward = self.instances.each(lambda problem: np.abs(problem.paid).max() + problem.reward_std)
         one = as_leaf(np.float64(1))
         return Bounded({"critic": one, "eta": one}, {}, reward, as_leaf(np.float64(self.request.blow_up)))
 

@@ -25,7 +25,8 @@ def _tokens(value: object) -> Iterator[object]:
     if isinstance(value, Code):
         yield "code"
     elif isinstance(value, ControlProblem):
-        yield from _tokens([value.table, value.rewards, value.recurrent_state, value.reward_std, value.features])
+        rewards = value.rewards if value.transition_rewards is None else [value.transition_rewards]
+        yield from _tokens([value.table, rewards, value.recurrent_state, value.reward_std, value.features])
     elif isinstance(value, xr.DataArray):
         yield from _tokens([list(value.dims), value.values])
     elif dataclasses.is_dataclass(value):

@@ -21,7 +21,7 @@ def as_run(study: Study, name: str) -> dict[str, bytes]:
         document["title"] = study.title
     contents = {}
     for table in filter(has_own_tables, document.get("problems", {"": document.get("problem")}).values()):
-        for key in (key for key in readers.TABLES if isinstance(table.get(key), str)):
+        for key in (key for key in readers.TABLES if readers.is_file(key, table.get(key))):
             path, array = readers.place_of(study.path.parent, str(table[key]))
             data = path.read_bytes()
             place = f"inputs/{seals.checksum(data)[:12]}/{path.name}"

@@ -6,7 +6,7 @@ import functools
 import importlib
 import inspect
 import tomllib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -106,19 +106,19 @@ def located(path: Path, key: str = "") -> Iterator[None]:
         raise _Located(f"{path}: {f'[{key}] ' if key else ''}{error}") from error
 
 
-def _table(value: Any, valid: Any = None, required: Any = ()) -> dict[str, Any]:
+def _table(value: object, valid: Collection[str] | None = None, required: Collection[str] = ()) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise ValueError(f"must be a table; got {value!r}")
-    for key in value if valid is not None else ():
-        one_of("key", key, valid)
+    for key in value:
+        one_of("key", key, value if valid is None else valid)
     if missing := [key for key in required if key not in value]:
         raise ValueError(f"needs the key {missing[0]!r}")
     return dict(value)
 
 
-def _keywords(function: Callable[..., Any], given: Any, hidden: Any = (), supplied: Any = ()) -> dict[str, Any]:
+def _keywords(function: Callable[..., object], given: object, hidden: Collection[str] = ()) -> dict[str, Any]:
     parameters = {name: each for name, each in inspect.signature(function).parameters.items() if name not in hidden}
-    required = [name for name, each in parameters.items() if each.default is each.empty and name not in supplied]
+    required = [name for name, each in parameters.items() if each.default is each.empty]
     return _table(given, parameters, required)
 
 
@@ -296,7 +296,7 @@ def _problem(table: dict[str, Any], folder: Path) -> Any:
         table["kind"] = "chains" if "transitions" not in table else "mdp" if "behavior" in table else "control"
     if "kind" in table:
         build = KINDS[one_of("kind", table.pop("kind"), KINDS)]
-        given = _keywords(build, table, supplied=["rewards"])
+        given = _keywords(build, table)
         return build(**_keywords(build, readers.read_tables(folder, **given)))
     if "name" not in table:
         _table(table, ("name", "kind", *readers.TABLES), ["name"])

@@ -27,7 +27,7 @@ from gtdjax.theory import odes
 from gtdjax.theory.forms import not_covered
 from gtdjax.theory.gaps import NotCovered
 from gtdjax.theory.host import on_host
-from gtdjax.theory.subject import labelled
+from gtdjax.theory.subject import labelled, with_state_names
 
 Drift: TypeAlias = tuple[np.ndarray, np.ndarray, float]
 """Of θ, the critic and η̃."""
@@ -47,8 +47,18 @@ class Induced:
     theta: np.ndarray
 
     @functools.cached_property
+    def _chances(self) -> np.ndarray:
+        return _table(self.policy, self.theta)
+
+    @functools.cached_property
     def P(self) -> np.ndarray:
-        return np.einsum("xu,xuy->xy", _table(self.policy, self.theta), self.problem.transitions)
+        return np.einsum("xu,xuy->xy", self._chances, self.problem.transitions)
+
+    @functools.cached_property
+    def rewards(self) -> np.ndarray:
+        """The mean reward on leaving each state."""
+        rewards = self.problem.rewards
+        return rewards if rewards.ndim == 1 else np.sum(self._chances * rewards, 1)
 
     @functools.cached_property
     def _home(self) -> np.ndarray:
@@ -64,17 +74,20 @@ class Induced:
 
     @functools.cached_property
     def eta(self) -> float:
-        return float(self.occupancy @ self.problem.rewards)
+        return float(self.occupancy @ self.rewards)
 
     @functools.cached_property
     def h(self) -> np.ndarray:
         """The solution of Poisson's equation h = r − η + Ph with h(x*) = 0."""
-        shifted = scipy.linalg.lu_solve(self._factors, self.problem.rewards)
+        shifted = scipy.linalg.lu_solve(self._factors, self.rewards)
         return shifted - shifted[self.problem.recurrent_state]
 
     def actor_direction(self, values: np.ndarray) -> np.ndarray:
-        """Σ π(x)∇P(y|x)·values(y). With h for the values this is ∇η (Theorem A.1)."""
-        return _pullback(self.policy, self.theta, self.occupancy[:, None] * (self.problem.transitions @ values))
+        """Σ π(x)∇μ(u|x)(r(x, u) + Σ P(y|x, u)·values(y)). With h for the values this is ∇η (Theorem A.1)."""
+        ahead = self.problem.transitions @ values
+        # A reward of the state alone adds nothing, since the chances of its actions sum to 1.
+        worth = ahead if self.problem.rewards.ndim == 1 else ahead + self.problem.rewards
+        return _pullback(self.policy, self.theta, self.occupancy[:, None] * worth)
 
     @functools.cached_property
     def visits(self) -> np.ndarray:
@@ -98,7 +111,7 @@ class Induced:
         return times[home] * self.actor_direction(h), to_h, to_eta
 
     def online_drift(self, algorithm: ControlDescription, phi: np.ndarray, w: np.ndarray, eta: float) -> Drift:
-        errors = self.problem.rewards - eta + self.P @ phi @ w - phi @ w
+        errors = self.rewards - eta + self.P @ phi @ w - phi @ w
         to_w = phi.T @ (self.occupancy * np.linalg.solve(np.eye(len(self.P)) - algorithm.lam * self.P, errors))
         to_eta = float(algorithm.reward_gain * (self.eta - eta))
         return self.actor_direction(phi @ w), algorithm.critic_gain * to_w, to_eta
@@ -172,7 +185,8 @@ def average_reward(problem: ControlProblem, policy: Policy, theta: ArrayLike) ->
 
     outputs: dict[str, list[str]] = {"eta": [], "h": ["state"], "gradient": ["feature"], "occupancy": ["state"]}
     points = [(_points("theta", theta, "feature", policy.size), ["feature"])]
-    return _mapped(exact, policy, points, outputs | {"cycle_mean": [], "cycle_second_moment": []})
+    found = _mapped(exact, policy, points, outputs | {"cycle_mean": [], "cycle_second_moment": []})
+    return with_state_names(found, problem.state_names)
 
 
 def cycle_drift(
@@ -213,7 +227,7 @@ def best_average_reward(problem: ControlProblem) -> float:
     )
     outflow = scipy.sparse.coo_array((np.ones(len(pairs)), (origin, pairs)))
     solved = scipy.optimize.linprog(
-        -problem.rewards[origin],
+        -problem.action_rewards.ravel(),
         A_eq=scipy.sparse.vstack([inflow - outflow, np.ones((1, len(pairs)))]),
         b_eq=np.eye(1, problem.n_states + 1, problem.n_states)[0],
         bounds=np.column_stack([0 * origin, problem.visited[origin]]),

@@ -143,9 +143,9 @@ def _averaged(problem: Problem, traces: Traces, form: Form, basis: Basis, sample
 
 def _edge_chunks(problem: Problem, traces: Traces) -> Iterator[tuple[TraceState, Transition, np.ndarray]]:
     """The mean traces, the transition and the stationary probability of each edge, in chunks of one size."""
-    edges = problem.edges.take(problem.xi[problem.edges.state] > 0)
+    edges = problem.every_edge.leaving(problem.xi > 0)
     means = fields.mean_traces(problem, traces)
-    count = len(edges.state)
+    count = len(edges)
     length = min(2 ** int(np.ceil(np.log2(count))), max(1, NUMBERS_PER_CALL // (2 * problem.n_features**2)))
     for first in range(0, count, length):
         positions = first + np.arange(length)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
+import scipy.sparse
 import xarray as xr
 from jax import Array
 
@@ -156,13 +157,12 @@ def _td_noise(problem: Problem, lam: np.ndarray, theta: np.ndarray) -> np.ndarra
     # Given (S, e), the sum of all later eδ has mean (e − φ(S))·ahead(S) + potential(S).
     ahead = markov.solve(K, edges.per_state(chance * delta))
     away = np.arange(problem.n_states) != np.argmax(xi)
-    potential = markov.solve(edges.matrix(chance * away[edges.next_state]), phi * ahead[:, None])
+    potential = markov.solve(problem.matrix(chance) @ scipy.sparse.diags_array(1.0 * away), phi * ahead[:, None])
     # E[eeᵀ·1{S = s}] enters through one weight for each state, so its recursion is solved backwards.
     weights = delta**2 + (edges.rho * edges.reward_std) ** 2 + 2 * delta * carry * ahead[edges.next_state]
     influence = markov.solve(edges.matrix(chance * carry**2), edges.per_state(chance * weights))[:, None]
-    half = (influence * phi).T @ (first_moments - arriving / 2) + (
-        edges.matrix(chance * delta) @ potential
-    ).T @ first_moments
+    later = problem.matrix(chance * delta) @ potential
+    half = (influence * phi).T @ (first_moments - arriving / 2) + later.T @ first_moments
     return half + half.T
 
 

@@ -40,14 +40,14 @@ class LaggedSums(NamedTuple):
 
 def within_reach(problem: Problem, traces: Traces, form: Form) -> bool:
     size = problem.n_features
-    numbers = len(problem.edges.state) * (len(traces.rules) + traces.behavior) * size * 2 * size
+    numbers = len(problem.every_edge) * (len(traces.rules) + traces.behavior) * size * 2 * size
     is_linear = form.trace.degree_in(*TRACES).affine and form.trace.degree_in(*ITERATES, "reward").affine
     return traces.has_closed_form and is_linear and numbers <= MAX_NUMBERS
 
 
 def lagged_sums(problem: Problem, traces: Traces, form: Form, limit: np.ndarray, penalty: np.ndarray) -> LaggedSums:
     """At the ``limit`` (θ, x), where the regulariser's gradient is ``penalty``."""
-    edges = problem.edges.take(problem.visited[problem.edges.state])
+    edges = problem.every_edge.leaving(problem.visited).whole()
     steps = (edges.state, edge_traces.transitions(problem, edges))
     moves, errors, noises = _on_edges(traces, form, limit, *steps, edges.reward_std)
     errors = errors.copy()

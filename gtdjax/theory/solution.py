@@ -21,7 +21,7 @@ from gtdjax.theory.fields import Field
 from gtdjax.theory.gaps import NotCovered
 from gtdjax.theory.host import on_host
 from gtdjax.theory.limit_sets import LimitSet, limit_set
-from gtdjax.theory.subject import Aim, Problems, Seeds, Subject
+from gtdjax.theory.subject import Aim, Problems, Seeds, Subject, with_state_names
 
 Cell: TypeAlias = dict[str, int]
 
@@ -141,6 +141,10 @@ class Solution:
     def _by_problem(self, value: Callable[[Problem], np.ndarray], *dims: str) -> xr.DataArray:
         return self._instances.sweep().stack(map(value, self._instances.problems), *dims)
 
+    def _by_state(self, value: Callable[[Problem], np.ndarray]) -> xr.DataArray:
+        names = {problem.state_names for problem in self._instances.problems}
+        return with_state_names(self._by_problem(value, "state"), names.pop() if len(names) == 1 else None)
+
     def _by_field(self, value: Callable[[Field], np.ndarray], *dims: str) -> xr.DataArray:
         return self._field_sweep.stack(map(value, self._fields.values()), *dims)
 
@@ -149,11 +153,11 @@ class Solution:
 
     @functools.cached_property
     def xi(self) -> xr.DataArray:
-        return self._by_problem(lambda problem: problem.xi, "state")
+        return self._by_state(lambda problem: problem.xi)
 
     @functools.cached_property
     def v(self) -> xr.DataArray:
-        return self._by_problem(lambda problem: problem.v, "state")
+        return self._by_state(lambda problem: problem.v)
 
     @functools.cached_property
     def C(self) -> xr.DataArray:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -24,6 +24,7 @@ from gtdjax.theory.gaps import NotCovered
 
 Problems: TypeAlias = Problem | Callable[[int], Problem] | Instances
 Seeds: TypeAlias = int | ArrayLike | None
+Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
 
 
 class Aim(Part):
@@ -130,6 +131,10 @@ def labelled(variables: dict[str, xr.DataArray], labels: dict[str, xr.DataArray]
         if name not in sweep.axes and set(value.dims) <= set(sweep.dims)
     }
     return xr.Dataset(variables).assign_coords(resolved)
+
+
+def with_state_names(values: Labelled, names: tuple[str, ...] | None) -> Labelled:
+    return values if names is None else values.assign_coords(state=list(names))
 
 
 def first_values(first: ArrayLike | None, size: int) -> np.ndarray:

@@ -42,7 +42,7 @@ class _Response(NamedTuple):
 def unit_system(problem: Problem, aim: Aim, has_x: bool) -> JumpSystem:
     """On the span of the features."""
     form, ridge = _checked(problem, aim)
-    edges = problem.edges.take(problem.visited[problem.edges.state])
+    edges = problem.every_edge.leaving(problem.visited).whole()
     own = basis(problem)
     rank = len(own.span)
     size = problem.n_features
@@ -94,7 +94,7 @@ def _checked(problem: Problem, aim: Aim) -> tuple[Form, float]:
     states = int(problem.visited.sum())
     size = 2 * len(basis(problem).span)
     expanded = any(_is_expanded(aim.form, term) for terms in aim.form.trace.sources for term in terms)
-    edge_numbers = problem.visited[problem.edges.state].sum() * size ** (1 + expanded)
+    edge_numbers = len(problem.every_edge.leaving(problem.visited)) * size ** (1 + expanded)
     if states > MAX_STATES or states * size**2 > MAX_UNKNOWNS or edge_numbers > MAX_EDGE_NUMBERS:
         raise NotCovered(
             f"the exact moments take up to {MAX_STATES:,} states, {MAX_UNKNOWNS:,} for states × (2d)² and "
