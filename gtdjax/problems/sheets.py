@@ -1,11 +1,13 @@
 """Sheets of cells, from text, a workbook or pandas, and where in one the table and its header stand."""
 
+import contextlib
 import dataclasses
 import functools
 import io
+import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from gtdjax.problems import headings
 
 SAMPLED_LINES = 20
 MOST_TITLE_ROWS = 20
+CHUNK = 256
 
 _COMMENT = re.compile(r"\s*[#%]+(\s|$)")
 _ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/A|#+|Err:\d+|(?i:n/?a|nan|null)")
@@ -103,20 +106,22 @@ class Sheet:
 
     def refuse_grouped_digits(self) -> None:
         """Refuse a comma or a point that may group thousands, in a sheet that holds only numbers."""
-        columns = (column.unique() for _, column in self.cells.items() if column.dtype == object)
-        if self.separator != ";":
-            columns = (each for each in columns if "," in "".join(map(str, each)))
-        written = [cell for column in columns for cell in column if isinstance(cell, str)]
-        for mark, other, called in ((",", ".", "comma"), (".", ",", "point")):
-            marked = [cell for cell in written if mark in cell]
-            is_mixed = any(other in cell for cell in written)
-            is_grouped = all(re.fullmatch(r"\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*", cell) for cell in marked)
-            if marked and (is_mixed or is_grouped):
-                row = np.argmax((self.cells == marked[0]).any(axis=1))
-                raise ValueError(
-                    f"{self.place(int(row))}: the {called} in {marked[0]!r} may mark decimals or thousands; "
-                    "write numbers as 1234.5, and separate columns with commas"
-                )
+        if self.separator is None and all(dtype.kind in "biuf" for dtype in self.cells.dtypes):
+            return
+        cells = self.cells.to_numpy(object).ravel("K").tolist()
+        text = "|".join(cells if self.separator else (cell for cell in cells if isinstance(cell, str)))
+        # Where semicolons separate, a point is as likely to group thousands as a comma is elsewhere.
+        if not (mark := "," if "," in text else "." if self.separator == ";" and "." in text else None):
+            return
+        marked = (each[0] for each in re.finditer(rf"(?<![^|])[^|]*[{mark}][^|]*", text))
+        is_grouped = all(re.fullmatch(r"\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*", cell) for cell in marked)
+        if is_grouped or (mark == "," and "." in text):
+            cell = next(cell for cell in cells if isinstance(cell, str) and mark in cell)
+            row = int(np.argmax((self.cells == cell).any(axis=1)))
+            raise ValueError(
+                f"{self.place(row)}: the {'comma' if mark == ',' else 'point'} in {cell!r} may mark decimals or "
+                "thousands; write numbers as 1234.5, and separate columns with commas"
+            )
 
 
 def word(cell: object) -> str:
@@ -144,19 +149,36 @@ def _typed(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
         numbers = column.to_numpy(float, na_value=np.nan)
         return numbers, ~np.isnan(numbers)
     codes, distinct = pd.factorize(column.to_numpy(object))
-    words = [*map(word, distinct), ""]
-    return np.array(list(map(number, words)))[codes], np.array(list(map(bool, words)))[codes]
+    # A missing cell has the code −1.
+    chunks = [_parsed(distinct[at : at + CHUNK]) for at in range(0, len(distinct), CHUNK)] + [_parsed([""])]
+    numbers, filled = map(np.concatenate, zip(*chunks, strict=True))
+    return numbers[codes], filled[codes]
+
+
+def _parsed(cells: Sequence[object]) -> tuple[np.ndarray, np.ndarray]:
+    # Most chunks hold only decimals, which NumPy converts far faster than ``number`` does.
+    with contextlib.suppress(TypeError, ValueError):
+        text = "|".join(cells).replace(",", ".").replace("_", "?")  # type: ignore[arg-type]
+        return np.array(text.split("|"), float).reshape(len(cells)), np.ones(len(cells), bool)
+    words = list(map(word, cells))
+    return np.array(list(map(number, words))), np.array(list(map(bool, words)))
 
 
 def from_text(path: Path, name: str) -> Sheet:
-    lines = _without_comments(path.read_text(encoding="utf-8-sig").split("\n"))
+    text = path.read_text(encoding="utf-8-sig")
+    if "#" in text or "%" in text:
+        text = "\n".join(_without_comments(text.split("\n")))
+    lines = text.split("\n")
     sample = [re.sub(r'"[^"]*"', "", line).strip(" ") for line in filter(str.strip, lines[-50 * SAMPLED_LINES :])]
     separator = _separator(sample[-SAMPLED_LINES:])
     if separator == "," and _is_one_column(lines, name):
         separator = ";"
-    lengths = np.array([len(line.split()) if separator == " " else 1 + line.count(separator) for line in lines])
+    if separator == " ":
+        lengths = np.array([len(line.split()) for line in lines])
+    else:
+        lengths = 1 + np.fromiter(map(str.count, lines, itertools.repeat(separator)), int)
     cells = pd.read_csv(
-        io.StringIO("\n".join([*lines, ""])),
+        io.BytesIO(f"{text}\n".encode()),
         sep=r"\s+" if separator == " " else separator,
         names=range(1, max(lengths.max(), 1) + 1),
         dtype=object,
@@ -196,7 +218,7 @@ def from_pandas(table: pd.DataFrame | pd.Series | Mapping) -> Sheet:
 
 def _without_comments(lines: list[str]) -> list[str]:
     """Comments become blank lines. NumPy writes its header as one, so the last above the table is kept as text."""
-    is_comment = [line.lstrip().startswith(("#", "%")) and bool(_COMMENT.match(line)) for line in lines]
+    is_comment = list(map(_COMMENT.match, lines))
     kept = ["" if comment else line for line, comment in zip(lines, is_comment, strict=True)]
     first = next((index for index, line in enumerate(kept) if line.strip()), 0)
     if first and is_comment[first - 1] and not re.search(r"(?<!\w)\d", lines[first - 1]):
