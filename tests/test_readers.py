@@ -11,6 +11,7 @@ from gtdjax.problems import read_tables
 
 P = np.array([[0.5, 0.25, 0.25], [0.125, 0.75, 0.125], [0, 1, 0]])
 CLEAN = "0.5,0.25,0.25\n0.125,0.75,0.125\n0,1,0\n"
+ENTRIES = list(enumerate(np.argwhere(P)))
 SPACED = CLEAN.replace(",", " ").splitlines()
 MDP = np.random.default_rng(0).dirichlet(np.ones(3), (3, 2))
 
@@ -52,6 +53,9 @@ SPELLINGS = {
     "r without a corner": '"V1" "V2" "V3"\n' + "".join(f'"{i}" {x}\n' for i, x in enumerate(SPACED, 1)),
     "blanks for zeros": CLEAN.replace("0,1,0", ",1,"),
     "notes": 'a,why,b,c,notes\n0.5,,0.25,0.25,"see 2; or 3"\n0.125,a guess,0.75,0.125,2\n0,,1,0\n',
+    "a note of two lines": 'notes,a,b,c\n"one\ntwo",0.5,0.25,0.25\n,0.125,0.75,0.125\n,0,1,0\n',
+    "a list in mixed case": "from,to,p\n" + "".join(f"{'aAabBbc'[i]},{'abc'[t]},{P[s, t]}\n" for i, (s, t) in ENTRIES),
+    "a list whose case counts": "from,to,p\n" + "".join(f"{'aAb'[s]},{'aAb'[t]},{P[s, t]}\n" for _, (s, t) in ENTRIES),
     "a footnote": CLEAN + "\nSource: the survey of 2026\n",
     "list from 1": "from,to,p\n" + "".join(f"{s + 1},{t + 1},{P[s, t]}\n" for s, t in np.argwhere(P)),
     "list": "State,Next state,Prob\n" + "".join(f"{s},{t},{P[s, t]}\n" for s, t in np.argwhere(P)[::-1]),

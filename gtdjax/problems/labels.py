@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from gtdjax.problems.spaces import Names, Space, some, whole_numbers
 
@@ -38,6 +39,13 @@ class Labels:
         numbers = np.array([int(digits) for _, digits, _ in parts])
         is_count = numbers.min() <= 1 and len(set(numbers)) == np.ptp(numbers) + 1 == self.size
         return numbers - numbers.min() if is_count and (self.numbers is None or self.numbers.min() >= 0) else None
+
+    def without_case(self) -> "Labels":
+        """With the names that differ only in case as one, in its first spelling."""
+        names = np.array(self.names, object)
+        merged, distinct = pd.factorize(np.array([name.casefold() for name in names], object))
+        firsts = np.unique(merged, return_index=True)[1]
+        return Labels(merged[self.codes], len(distinct), tuple(names[firsts]))
 
     @property
     def rank(self) -> int:

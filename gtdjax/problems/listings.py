@@ -157,18 +157,30 @@ def _column_labels(sheet: Sheet, column: int, may_be_merged: bool) -> Labels:
     return Labels(merged[codes][:, None], len(names), tuple(names))
 
 
-def _row_labels(sheet: Sheet, keys: dict[str, int], may_repeat: bool = False) -> dict[str, Labels]:
-    last = max(keys.values())
-    found = {key: _column_labels(sheet, column, may_be_merged=column < last) for key, column in keys.items()}
+def _row_labels(sheet: Sheet, keys: dict[str, int], shares: np.ndarray | None = None) -> dict[str, Labels]:
+    """Labels may repeat only if the rows have ``shares``, which sum to 1 for each state and action."""
     if sheet.word(-1, min(keys.values())).casefold().rstrip(":") in ("total", "sum"):
         raise ValueError(f"{sheet.place(-1)} is a total, which is no state; remove it")
-    if not may_repeat:
+    last = max(keys.values())
+    found = {key: _column_labels(sheet, column, may_be_merged=column < last) for key, column in keys.items()}
+    for key in [key for key in found if key != "next_state"]:
+        # Case tells two names apart only if each has rows of its own.
+        merged = found | {key: found[key].without_case()}
+        if merged[key].size < found[key].size and _totals(merged, shares).max() < 1.5:
+            found = merged
+    if shares is None:
         repeats = pd.DataFrame({key: labels.codes.ravel() for key, labels in found.items()}).duplicated()
         if repeats.any():
             row = int(repeats.argmax())
             which = ", ".join(f"{key} {sheet.word(row, column)!r}" for key, column in keys.items())
             raise ValueError(f"{sheet.place(row)} is a second row for {which}")
     return {key: dataclasses.replace(labels, is_ordered=_is_sorted_by(key, found)) for key, labels in found.items()}
+
+
+def _totals(keys: dict[str, Labels], shares: np.ndarray | None) -> np.ndarray:
+    """For each row, the sum of the shares of its state and action. Without shares, the rows with its labels."""
+    rows = [labels.codes.ravel() for key, labels in keys.items() if key != "next_state" or shares is None]
+    return pd.Series(np.ones(len(rows[0])) if shares is None else shares).groupby(rows).transform("sum").to_numpy()
 
 
 def _is_sorted_by(key: str, found: dict[str, Labels]) -> bool:
@@ -194,8 +206,8 @@ def _of_list(name: str, sheet: Sheet, found: Columns, known: Known, outcome: obj
             + (", and may have reward, reward_std, discount, outcome and notes" if name in PROBABILITIES else "")
             + f"; this one has {', '.join(filter(None, sheet.header))}"
         )
-    labels = _row_labels(sheet, keys, may_repeat=name in PROBABILITIES)
     values = body.numbers[:, roles.index(main)]
+    labels = _row_labels(sheet, keys, values if name in PROBABILITIES else None)
     is_blank = ~body.filled & (values != 0)[:, None]
     if is_blank.any():
         raise body.not_a_number(*map(int, np.argwhere(is_blank)[0]))
@@ -216,15 +228,14 @@ def _weights(outcomes: Labels, keys: dict[str, Labels], chances: np.ndarray, wan
         if label not in names:
             raise ValueError(f'it has no outcome {label}; give outcome="mean", or one of {some(names)}')
         return codes == names.index(label)
-    rows = [labels.codes.ravel() for key, labels in keys.items() if key != "next_state"]
-    totals = pd.Series(chances).groupby(rows).transform("sum").to_numpy()
-    if totals.max() < 1.5:
+    if _totals(keys, chances).max() < 1.5:
         return 1.0
     if wanted is None:
         raise ValueError(
             f"it is ambiguous, since each of its {len(names)} outcomes is a whole model; "
             f'pick one, as in outcome={names[0]}, or mix them equally with outcome="mean"'
         )
+    rows = [labels.codes.ravel() for key, labels in keys.items() if key != "next_state"]
     return 1 / pd.Series(codes).groupby(rows).transform("nunique").to_numpy()
 
 
@@ -258,7 +269,9 @@ def _is_stacked(body: Sheet, found: Columns, known: Known) -> bool:
 def _of_stacked_rows(sheet: Sheet, body: Sheet, chosen: dict[str, int], layout: str | None) -> Listing:
     """A row for each state and action, and a column for each next state."""
     rows, width = body.numbers.shape
-    keys = _row_labels(sheet, chosen, may_repeat=len(chosen) < 2) if chosen else {}
+    rows_of_label = width if "action" in chosen else rows / width
+    shares = None if len(chosen) == 2 else np.full(rows, 1 / rows_of_label)
+    keys = _row_labels(sheet, chosen, shares) if chosen else {}
     if len(keys) < 2 and rows % width:
         raise ValueError(
             f"it has {rows} rows of {width} numbers, but must have a row for each state and action, and a column for "

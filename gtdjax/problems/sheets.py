@@ -187,8 +187,12 @@ def from_text(path: Path, name: str) -> Sheet:
         skipinitialspace=True,
         index_col=False,
     )
+    # A quoted cell may span lines, whose lengths then say nothing.
+    has_row_for_each_line = len(cells) == len(lines)
     sheet = Sheet.of(str(path), cells.set_axis(cells.index + 1))
-    return _table_in(dataclasses.replace(sheet, separator=separator, lengths=lengths))
+    return _table_in(
+        dataclasses.replace(sheet, separator=separator, lengths=lengths if has_row_for_each_line else None)
+    )
 
 
 def from_workbook(book: pd.ExcelFile, sheet: str, source: str) -> Sheet:

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import functools
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -36,7 +37,7 @@ class Space:
         return f"{self.kind} {self.label(position)}"
 
     def key(self, name: str) -> str:
-        return name if self.is_case_sensitive else name.casefold()
+        return unicodedata.normalize("NFKC", name if self.is_case_sensitive else name.casefold())
 
     @functools.cached_property
     def _positions(self) -> dict[str, int]:
