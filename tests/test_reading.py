@@ -212,6 +212,13 @@ def test_terminal_as_a_mask_or_as_states(tmp_path, terminal):
     np.testing.assert_allclose(problem.v, [*np.linalg.solve(np.eye(2) - 0.9 * going_on, [1, 1]), 0])
 
 
+def test_a_first_line_0_is_a_terminal_state_only_if_that_is_absorbing(tmp_path):
+    with pytest.raises(ValueError, match="terminal is ambiguous: its first line, 0, may be the header"):
+        built(tmp_path, terminal=pd.Series([2]).to_csv(index=False), start=1, rewards=1)
+    absorbing = np.concatenate([[np.eye(3)[[0, 0]]], P[1:]])
+    assert built(tmp_path, transitions=absorbing, terminal="0\n2\n", start=1, rewards=1).visited.tolist() == [0, 1, 0]
+
+
 def test_a_mask_of_the_wrong_length_is_no_list_of_states(tmp_path):
     with pytest.raises(ValueError, match="looks like a mask, but has 4 entries for 3 states"):
         built(tmp_path, terminal=[0, 0, 0, 1], start=2, rewards=1)
@@ -357,6 +364,86 @@ def test_other_features_are_matched_by_name_too():
     assert problem.with_features(pd.DataFrame({"x": [3, 1, 2]}, ["bad", "good", "fair"])).features.T.tolist() == [
         [1, 2, 3]
     ]
+
+
+def test_states_named_by_coordinates_are_picked_by_them():
+    cells = [(0, 0), (0, 1), (1, 2)]
+    tables = {"transitions": listed(states=cells, rewards=0 * R), "rewards": None, "entry_rewards": {(1, 2): 1}}
+    for terminal in ([(1, 2)], (1, 2), "(1,2)", [[1, 2]], {(1, 2)}):
+        problem = gj.Problem.from_mdp(**ARRAYS | tables, terminal=terminal, start=(0, 1))
+        assert (problem.visited.tolist(), problem.start.tolist()) == ([1, 1, 0], [0, 1, 0])
+    for terminal, message in (([1, 2], "terminal is ambiguous"), ([(2, 2)], r"'\(2, 2\)' is not one of the states")):
+        with pytest.raises(ValueError, match=message):
+            gj.Problem.from_mdp(**ARRAYS | tables, terminal=terminal, start=0)
+
+
+SQUARE = {"transitions": np.full((2, 2, 2), 0.5), "target": [0, 0], "behavior": np.full((2, 2), 0.5), "discount": 0}
+FOUR = pd.DataFrame([[1, 2], [3, 4]])
+
+
+@pytest.mark.parametrize(
+    "rewards", ["action,0,1\n0,1,2\n1,3,4\n", FOUR.rename_axis(columns="state"), xr.DataArray(FOUR, dims=["a", "s"])]
+)
+def test_headings_turn_a_square_table_round(tmp_path, rewards):
+    assert built(tmp_path, **SQUARE, features=np.eye(2), rewards=rewards).v.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rewards": "action,reward\n0,1\n1,5\n"}, "labelled by action alone"),
+        ({"rewards": FOUR.rename_axis(columns="next_state")}, "labelled by state and next_state alone"),
+        ({"rewards": xr.DataArray([0, 3], dims="next_state")}, "goes in entry_rewards"),
+        (
+            {
+                "transitions": [scipy.sparse.csr_array(np.full((2, 2), 0.5))] * 2,
+                "rewards": [FOUR.values, 2 * FOUR.values],
+            },
+            "rewards: its layout is ambiguous",
+        ),
+        ({"terminal": "state,terminal\na,no\nb,yes\n"}, "line 2, column 2: 'no' is not a number"),
+        ({"features": "state,bias,broken\na,1,no\nb,1,yes\n"}, "line 2, column 3: 'no' is not a number"),
+        ({"transitions": {0: {0: [(1.0, 1, 1, False)]}}}, "a dict must be"),
+        ({"start": ["a", "b"]}, "start must be one state, or a distribution"),
+    ],
+)
+def test_labels_that_say_something_else_are_refused(tmp_path, change, message):
+    with pytest.raises(ValueError, match=message):
+        built(tmp_path, **SQUARE | {"features": np.eye(2), "rewards": 1} | change)
+
+
+def test_a_fault_in_a_frame_names_its_row():
+    frame = listed().rename(columns={"state": "source", "next_state": "to"}).astype({"reward": object})
+    frame.loc[3, "reward"] = "?"
+    with pytest.raises(ValueError, match=r"transitions: row 4, column 5: '.' is not a number"):
+        gj.Problem.from_mdp(**ARRAYS | {"transitions": frame, "rewards": None})
+
+
+def test_costs_are_not_maximised():
+    costs = by_action(-R).stack().rename_axis(["state", "action"]).rename("cost")
+    with pytest.raises(ValueError, match="column of costs"):
+        gj.ControlProblem(transitions=P, rewards=costs)
+    np.testing.assert_allclose(gj.ControlProblem(transitions=P, rewards=-costs.rename("reward")).rewards, R)
+
+
+def test_transitions_as_dicts_records_and_r_writes_them(tmp_path):
+    frame = listed(states=["01", "02", "03"]).drop(columns="reward")
+    flat = frame.set_index(["state", "action", "next_state"]).probability.to_dict()
+    nested = {}
+    for (state, action, following), chance in flat.items():
+        nested.setdefault(state, {}).setdefault(action, {})[following] = chance
+    from_r = frame.set_axis(frame.index + 1).to_csv(sep=" ", index_label=False, quoting=2)
+    for transitions in (flat, nested, frame.to_dict("records"), from_r):
+        problem = built(tmp_path, transitions=transitions, start="02", features="State No,f\n3,30\n1,10\n2,20\n")
+        np.testing.assert_allclose(problem.v, exact())
+        assert (problem.start.tolist(), problem.features.T.tolist()) == ([0, 1, 0], [[10, 20, 30]])
+
+
+def test_numbered_dicts_may_leave_out_a_terminal_state(tmp_path):
+    moves = {1: {"go": {2: 1}}, 2: {"go": {3: 1}}}
+    policy = {1: "go", 2: "go"}
+    problem = built(tmp_path, transitions=moves, target=policy, behavior=policy, rewards=1, terminal="3", start="1")
+    assert problem.v.tolist() == [1.9, 1, 0]
 
 
 def random_case(seed):

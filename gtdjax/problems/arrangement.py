@@ -13,7 +13,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from gtdjax.core.checks import has_mask, real_array
-from gtdjax.problems import choices, columns, headings, labels, layouts, listings, placing, sheets
+from gtdjax.problems import choices, columns, frames, headings, labels, layouts, listings, placing
 from gtdjax.problems.choices import Choice, Origin
 from gtdjax.problems.columns import POLICIES, Known
 from gtdjax.problems.labels import Mention
@@ -36,7 +36,6 @@ TABLES = (
     "terminal",
     "theta0",
 )
-SINGLE_STATES = ("start", "recurrent_state")
 
 TableLike: TypeAlias = (
     ArrayLike | scipy.sparse.sparray | Sequence[scipy.sparse.sparray] | pd.DataFrame | pd.Series | Mapping | Table
@@ -73,7 +72,7 @@ class Arranged(NamedTuple):
 
 
 def is_labelled(value: object) -> bool:
-    return isinstance(value, pd.DataFrame | pd.Series | Mapping | xr.DataArray)
+    return frames.is_frame(value) or isinstance(value, xr.DataArray)
 
 
 def arranged(given: Mapping[str, object], has_actions: bool | None, shape: tuple[int, int] = (0, 0)) -> Arranged:
@@ -98,15 +97,22 @@ class _Arrangement:
     def arranged(self) -> Arranged:
         for name in self.names:
             self._take_sheet(name)
+        self._refuse_costs()
         for name in self.names:
             with self._blamed(name):
                 self._take(name)
+                if name in self.listings:
+                    placing.check_dimensions(name, self.listings[name], self.has_actions)
         states = self._space("state")
         actions = self._space("action")
+        for name in choices.OF_STATES:
+            if isinstance(array := self.plain.get(name), np.ndarray) and self._origin(name) == "call":
+                self.plain[name] = choices.with_coordinates(name, self.given[name], array, states)
         self._check_orders(states, actions)
         spaces = {"state": states, "action": actions, "next_state": states}
         # These tell which entries of the others are needed.
         self._place(("transitions", *POLICIES, "terminal", "start"), spaces)
+        self._refuse_unclear_header(states)
         self._resolve_choices(states, actions)
         self._place(TABLES, spaces)
         return Arranged(self.plain, *(dataclasses.replace(each, names=each.own_names) for each in (states, actions)))
@@ -117,8 +123,8 @@ class _Arrangement:
         try:
             yield
         except ValueError as error:
-            if source := getattr(self.given[name], "source", ""):
-                raise ValueError(f"{name}: cannot read {source}: {error}") from error
+            if isinstance(value := self.given[name], Sheet | Stored):
+                raise ValueError(f"{name}: cannot read {value.source}: {error}") from error
             raise (error if str(error).startswith(name) else ValueError(f"{name}: {error}")) from None
 
     def _origin(self, name: str) -> Origin:
@@ -129,9 +135,16 @@ class _Arrangement:
         value = self.given[name]
         if isinstance(value, Sheet):
             self.sheets[name] = value
-        elif is_labelled(value) and not isinstance(value, xr.DataArray):
+        elif frames.is_frame(value):
             with self._blamed(name):
-                self.sheets[name] = sheets.from_pandas(value)
+                self.sheets[name] = frames.as_sheet(name, value)
+
+    def _refuse_costs(self) -> None:
+        is_control = self.has_actions and "target" not in self.names
+        if is_control and "rewards" in self.sheets and "cost" in map(headings.role, self.sheets["rewards"].header):
+            raise ValueError(
+                "rewards has a column of costs, which control would maximise; negate it, and head it reward"
+            )
 
     def _take(self, name: str) -> None:
         value = self.given[name]
@@ -148,8 +161,14 @@ class _Arrangement:
             self.plain[name] = self._turned(name, self._squeezed(name, value.array), self.layout)
         else:
             array = _as_array(name, value)
-            has_default = is_sparse(array) or len(array.shape) != 2
-            self.plain[name] = self._turned(name, array, self.layout or (layouts.DEFAULT if has_default else None))
+            self.plain[name] = self._turned(name, array, self.layout or self._default_layout(value, array))
+
+    def _default_layout(self, value: object, array: Plain) -> str | None:
+        """Of an array in the call. Dense rows have none, nor have matrices beside a matrix for each action."""
+        are_matrices = isinstance(value, list | tuple) and all(isinstance(each, np.ndarray) for each in value)
+        if are_matrices and is_sparse_by_action(self.given.get("transitions")):
+            return None
+        return layouts.DEFAULT if is_sparse(array) or len(array.shape) != 2 else None
 
     def _known(self, name: str) -> Known:
         seen = (columns.seen_names(sheet) for other, sheet in self.sheets.items() if other not in (name, "theta0"))
@@ -197,12 +216,8 @@ class _Arrangement:
         axis = int(kind == "action")
         if self.shape[axis]:
             return self.shape[axis]
-        for name in (
-            "transitions",
-            "behavior",
-            "target",
-            *(["features", "interest", "rewards"] if kind == "state" else []),
-        ):
+        by_action = ("transitions", "behavior", "target")
+        for name in by_action if kind == "action" else (*by_action, "features", "interest", "rewards"):
             if name in self.listings:
                 own = self.listings[name].keys.get(kind)
                 size = own.size if own is not None and own.names is None else 0
@@ -277,35 +292,32 @@ class _Arrangement:
         return used
 
     def _resolve_choices(self, states: Space, actions: Space) -> None:
-        index_base = choices.read_index_base(self.given.get("index_base"))
-        picked = {}
-        for name, array in self.plain.items():
-            space = actions if name in POLICIES else states
-            if not isinstance(array, np.ndarray) or not self._is_choice(name, array, space):
-                continue
-            choice = Choice(name, array, space, self._origin(name))
-            if space.size:
-                picked[name] = choice
-            else:
-                choices.require_from_0(choice, index_base)
-        for name, positions in choices.resolved(picked, index_base).items():
-            if name in POLICIES:
-                self.plain[name] = (positions[:, None] == np.arange(actions.size)).astype(float)
-            else:
-                mask = np.isin(np.arange(states.size), positions)
-                self.plain[name] = mask if name == "terminal" else mask.astype(float)
+        candidates = [
+            Choice(name, array, actions if name in POLICIES else states, self._origin(name))
+            for name, array in self.plain.items()
+            if isinstance(array, np.ndarray)
+            and (name in choices.OF_STATES or (name in POLICIES and self.has_actions is not False))
+        ]
+        self.plain |= choices.as_tables(candidates, choices.read_index_base(self.given.get("index_base")))
 
-    def _is_choice(self, name: str, array: np.ndarray, space: Space) -> bool:
-        if name in SINGLE_STATES:
-            return array.shape == () or (array.shape == (1,) and array.dtype.kind in "OU")
-        if name == "terminal" and _is_mask(array, space):
-            self.plain[name] = Table.read(name, array.ravel()).over((space,)).dense() > 0
-            return False
-        if name in POLICIES and self.has_actions is not False and array.shape[1:] in ((), (1,)) and array.ndim:
-            if space.size != 1 or array.dtype.kind in "OU" or (array != 1).any():
-                return True
-            self.plain[name] = array.reshape(-1, 1)
-        return name == "terminal"
+    def _refuse_unclear_header(self, states: Space) -> None:
+        sheet = self.sheets.get("terminal")
+        if (
+            sheet is None
+            or not sheet.source
+            or sheet.header != ("",)
+            or len(sheet.cells) < 2
+            or sheet.word(0, 0) != "0"
+        ):
+            return
+        if self.lead not in self.plain or _is_mask(self.plain["terminal"], states):
+            return
+        state, *_, next_state = Table.read(self.lead, self.plain[self.lead]).index
+        if next_state[state == 0].any():
+            raise ValueError(
+                "terminal is ambiguous: its first line, 0, may be the header that pandas gives a Series without a "
+                "name, and state 0 is not absorbing; head the column terminal"
+            )
 
 
 def _goes_by_position(name: str, array: Plain, space: Space) -> bool:
@@ -325,7 +337,7 @@ def _as_array(name: str, value: object) -> Plain:
         return Table.read(name, value)
     if name == "terminal" and has_mask(value) and np.ma.is_masked(value):
         raise ValueError("terminal has masked entries, so it is not known whether those states are terminal")
-    if name in (*SINGLE_STATES, "terminal", *POLICIES) and not has_mask(value):
+    if name in (*choices.OF_STATES, *POLICIES) and not has_mask(value):
         with contextlib.suppress(ValueError):
             array = np.asarray(list(value) if isinstance(value, set | frozenset) else value)
             has_names = array.dtype.kind == "O" and any(isinstance(each, str) for each in array.flat)

@@ -1,6 +1,6 @@
 """Tables that pick states or actions, by name or by number: ``terminal``, ``start``, and a deterministic policy."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -8,10 +8,14 @@ import numpy as np
 from gtdjax.core.checks import whole
 from gtdjax.problems.sheets import word
 from gtdjax.problems.spaces import Space
+from gtdjax.problems.tables import Table
 
 Origin: TypeAlias = Literal["call", "sheet", "matlab", "numpy"]
 Way: TypeAlias = Literal[0, 1, "name"]
 """To read a number: as a position counted from 0 or from 1, or as a name."""
+
+OF_STATES = ("terminal", "start", "recurrent_state")
+MOST_COORDINATES = 32
 
 _CALLED = {"terminal": "a state in terminal", "target": "an action in target", "behavior": "an action in behavior"}
 
@@ -39,7 +43,52 @@ def read_index_base(index_base: object) -> int | None:
     return None if index_base is None else whole("index_base", index_base, 0, 1)
 
 
-def resolved(choices: Mapping[str, Choice], index_base: int | None) -> dict[str, np.ndarray]:
+def with_coordinates(name: str, given: object, array: np.ndarray, states: Space) -> np.ndarray:
+    """Where the states are named by tuples, as the cells of a grid are, a tuple is a name and not a list."""
+    if not (isinstance(given, list | tuple | set | frozenset) and array.size and array.shape[-1] <= MOST_COORDINATES):
+        return array
+    cells = [word(tuple(row)) for row in array.reshape(-1, array.shape[-1])]
+    are_names = states.names is not None and (states.find(cells) >= 0).all()
+    if are_names and array.ndim == 1 and not isinstance(given, tuple):
+        raise ValueError(f"{name} is ambiguous: it may be the state {cells[0]}; write that as a tuple, or in quotes")
+    are_rows = name == "terminal" and array.ndim > 1 and array.shape[-1] > 1
+    return np.array(cells, object) if are_names or are_rows else array
+
+
+def as_tables(candidates: Sequence[Choice], index_base: int | None) -> dict[str, np.ndarray]:
+    """Those that pick, as a mask, a distribution or a policy's matrix. Without a size, they are left out."""
+    tables = {}
+    picking = {}
+    for choice in candidates:
+        name, picks, space, _ = choice
+        if name == "terminal" and space.size and is_mask(picks, space):
+            tables[name] = Table.read(name, picks.ravel()).over((space,)).dense() > 0
+        elif space.kind == "action" and space.size == 1 and picks.dtype.kind in "biuf" and (picks == 1).any():
+            # A lone action is number 0, so this is its probability.
+            tables[name] = picks.reshape(len(picks), -1) if picks.ndim else picks
+        elif _picks(choice) and space.size:
+            picking[name] = choice
+        elif _picks(choice) and picks.dtype.kind in "iuf" and len(_ways(choice, index_base)) > 1 and picks.all():
+            # Later it would no longer be known where these numbers came from.
+            raise _ambiguous(choice)
+    for name, positions in _resolved(picking, index_base).items():
+        every = np.arange(picking[name].space.size)
+        chosen = np.isin(every, positions) if name in OF_STATES else positions[:, None] == every
+        tables[name] = chosen if name == "terminal" else chosen.astype(float)
+    return tables
+
+
+def _picks(choice: Choice) -> bool:
+    """Whether it holds names or numbers of states or actions, and not probabilities."""
+    name, picks, *_ = choice
+    if name not in OF_STATES:
+        return picks.ndim > 0 and picks.shape[1:] in ((), (1,))
+    if name != "terminal" and picks.size > 1 and picks.dtype.kind in "OU":
+        raise ValueError(f"{name} must be one state, or a distribution such as {{name: probability}}")
+    return name == "terminal" or not picks.ndim or picks.dtype.kind in "OU"
+
+
+def _resolved(choices: Mapping[str, Choice], index_base: int | None) -> dict[str, np.ndarray]:
     """The positions that each picks, and −1 for a blank. Tables of one origin are taken to count alike."""
     readings = {name: _readings(choice, index_base) for name, choice in choices.items()}
     found = {}
@@ -52,12 +101,6 @@ def resolved(choices: Mapping[str, Choice], index_base: int | None) -> dict[str,
             raise _ambiguous(choice)
         found[name] = first
     return found
-
-
-def require_from_0(choice: Choice, index_base: int | None) -> None:
-    """Refuse numbers that are passed on as they are, for want of a size, if they may count from 1."""
-    if choice.picks.dtype.kind in "iuf" and len(_ways(choice, index_base)) > 1 and choice.picks.all():
-        raise _ambiguous(choice)
 
 
 def _count_alike(one: Choice, other: Choice) -> bool:

@@ -14,6 +14,9 @@ POLICIES = ("target", "behavior")
 BY_TRANSITION = ("transitions", *POLICIES, *headings.PAYOFFS)
 """The tables that may depend on more than one state."""
 
+MARKS = {"yes", "no", "y", "n", "x", "t", "f"}
+"""A column of these is no note, but data that is not in numbers."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Known:
@@ -62,7 +65,7 @@ def sorted_out(name: str, sheet: Sheet, known: Known) -> Columns:
         elif role == "index":
             (found.texts if sheet.is_text[:, column].any() else found.indices).append(column)
         elif role != "notes":
-            (found.values if _holds_values(sheet, column, known) else found.texts).append(column)
+            (found.values if _holds_values(name, sheet, column, known) else found.texts).append(column)
     return found
 
 
@@ -101,11 +104,13 @@ def _is_index(sheet: Sheet, column: int, role: str | None) -> bool:
     return not sheet.header[column] and (is_corner or is_from_pandas)
 
 
-def _holds_values(sheet: Sheet, column: int, known: Known) -> bool:
+def _holds_values(name: str, sheet: Sheet, column: int, known: Known) -> bool:
     if not sheet.is_text[:, column].any():
         return True
     if sheet.has_numbers(column):
         return share_in(words_of(sheet, column), known.states | known.actions) <= 0.5
+    if name in ("features", "terminal") and {each.casefold() for each in words_of(sheet, column)} <= MARKS:
+        return share_in(words_of(sheet, column), known.states) <= 0.5
     is_damaged = sheet.header[column].casefold() in known.states | known.actions
     return is_damaged and share_in(words_of(sheet, column), known.states) <= 0.5
 

@@ -7,15 +7,16 @@ KEYS = ("state", "action", "next_state")
 PAYOFFS = ("rewards", "reward_std", "discount")
 
 _PLAIN = {
-    "state": "state states idstate stateid idstatefrom statefrom fromstate currentstate",
+    "state": "state states idstate stateid idstatefrom statefrom fromstate currentstate stateno statenumber statename",
     "action": "action actions idaction actionid",
     "next_state": "nextstate nextstates idstateto stateto tostate statenext",
     "outcome": "outcome idoutcome",
     "probability": "probability probabilities",
     "rewards": "reward rewards",
+    "cost": "cost costs loss penalty",
     "reward_std": "rewardstd",
     "discount": "discount",
-    "index": "index id row unnamed0",
+    "index": "index id row node unnamed0",
     "notes": "note notes comment comments description remark remarks",
     "title": "terminal terminals terminalstate terminalstates start startstate policy target behavior behaviour",
 }

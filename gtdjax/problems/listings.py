@@ -42,17 +42,24 @@ def of_sheet(name: str, sheet: Sheet, known: Known, layout: str | None, outcome:
     if name == "transitions" or (name in headings.PAYOFFS and known.has_actions and _is_stacked(body, found, known)):
         return _of_stacked_rows(sheet, body, columns.stacked_keys(sheet, found, known), layout)
     if "action" in found.keys and width == 1:
-        return Listing(_row_labels(sheet, found.keys), body.numbers, body)
+        named = {} if "state" in found.keys else {"state": columns.naming(sheet, found.texts, known.states)}
+        chosen = found.keys | {key: column for key, column in named.items() if column is not None}
+        return Listing(_row_labels(sheet, chosen), body.numbers, body)
+    if "action" in found.keys or sheet.across == "state":
+        if "state" in found.keys:
+            raise ValueError("beside columns of states and actions, it must have one of numbers, or one for each state")
+        down = found.keys.get("action", next(iter(found.texts), None))
+        return _of_states_across(name, sheet, body, down)
     label = columns.state_column(sheet, found, known.states | _own_states(name, body, known))
     is_vector = name != "features" and rows == 1 < width and known.n_states != 1
     if is_vector or _has_states_across(name, sheet, body, label, known):
-        return _of_states_across(name, sheet, body, found.keys.get("action", label))
+        return _of_states_across(name, sheet, body, label)
     _refuse_unnamed_index(name, body, label)
     if label is None and name in ("terminal", "theta0", "start", *headings.PAYOFFS) and width == 1:
         return _as_it_stands(body)
     dimension = "feature" if name == "theta0" else "state"
     keys = {dimension: _counted(rows)} if label is None else _row_labels(sheet, {dimension: label})
-    if across := _across(name, body, keys[dimension], known):
+    if across := sheet.across if sheet.across in headings.KEYS else _across(name, body, keys[dimension], known):
         keys[across] = _header_labels(body.header, may_repeat=across == "feature")
     return Listing(keys, body.numbers, body)
 
@@ -74,7 +81,7 @@ def of_xarray(name: str, array: xr.DataArray, has_actions: bool | None, layout: 
         roles = ["feature", "state"] if roles[1:] == ["state"] else ["state", "feature"]
     elif array.ndim == 3 and not by_role:
         roles = [headings.KEYS[axis] for axis in layouts.LAYOUTS[layout or layouts.DEFAULT]]
-    elif not by_role or name == "entry_rewards":
+    elif not by_role or (array.ndim == 1 and name in ("entry_rewards", "discount") and roles == ["next_state"]):
         roles = ["state", "action" if has_actions else "next_state"]
     keys = {}
     for axis, (role, dim) in enumerate(zip(roles, array.dims, strict=False)):
@@ -173,7 +180,8 @@ def _row_labels(sheet: Sheet, keys: dict[str, int], shares: np.ndarray | None = 
         if repeats.any():
             row = int(repeats.argmax())
             which = ", ".join(f"{key} {sheet.word(row, column)!r}" for key, column in keys.items())
-            raise ValueError(f"{sheet.place(row)} is a second row for {which}")
+            hint = "; if another column tells them apart, head it action or next_state" * (len(keys) == 1)
+            raise ValueError(f"{sheet.place(row)} is a second row for {which}{hint}")
     return {key: dataclasses.replace(labels, is_ordered=_is_sorted_by(key, found)) for key, labels in found.items()}
 
 
@@ -300,14 +308,14 @@ def _has_states_across(name: str, sheet: Sheet, body: Sheet, label: int | None, 
     """Whether it is the other way round, with a column for each state."""
     if columns.share_in(body.header, known.states) <= 0.5 or (name in BY_TRANSITION and not known.has_actions):
         return False
-    if name != "features" and label is None and not any(headings.role(each) == "action" for each in sheet.header):
+    if name != "features" and label is None:
         raise ValueError("its header names states, and its rows have no labels; head a column state or action")
     return label is None or columns.naming(sheet, [label], known.states) is None
 
 
 def _of_states_across(name: str, sheet: Sheet, body: Sheet, label: int | None) -> Listing:
     across = {"feature" if name == "theta0" else "state": _header_labels(body.header)}
-    if len(body.cells) == 1 and name != "features":
+    if len(body.cells) == 1 and name != "features" and "action" not in map(headings.role, sheet.header):
         is_plain = name in ("terminal", "theta0") and not any(labels.names for labels in across.values())
         return _as_it_stands(body) if is_plain else Listing(across, body.numbers, body)
     dimension = "feature" if name == "features" else "action"
@@ -336,7 +344,7 @@ def _across(name: str, body: Sheet, rows: Labels, known: Known) -> str | None:
 
 def _refuse_unnamed_index(name: str, body: Sheet, label: int | None) -> None:
     is_open = name in ("rewards", "reward_std", "features") and label is None and not any(body.header[1:])
-    if not (is_open and body.source and len(body.cells) > 2 and counts_up(body.numbers[:, 0])):
+    if not (is_open and body.source and len(body.cells) > 2 and counts_up(np.sort(body.numbers[:, 0]))):
         return
     if any(mark in word(cell) for cell in body.cells.iloc[:, 1:].to_numpy().flat for mark in ".,"):
         raise ValueError(

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 
 from gtdjax.problems import labels
+from gtdjax.problems.columns import BY_TRANSITION
+from gtdjax.problems.headings import KEYS
 from gtdjax.problems.listings import Listing
 from gtdjax.problems.spaces import Space
 from gtdjax.problems.tables import MAX_ENTRIES, PROBABILITIES, Table
@@ -16,6 +18,18 @@ DIMENSIONS = ("state", "action", "next_state", "feature")
 
 IsUsed: TypeAlias = Callable[[tuple[np.ndarray, ...]], np.ndarray]
 """Whether the problem reads a table at each of some indices."""
+
+
+def check_dimensions(name: str, listing: Listing, has_actions: bool | None) -> None:
+    """Refuse labels that say that a table depends on something else than its keyword does."""
+    found = tuple(each for each in DIMENSIONS if each in listing.keys)
+    whole: list[tuple[str, ...]] = [KEYS] * (has_actions is not False)
+    whole += [("state", "next_state")] * (has_actions is not True)
+    if name not in BY_TRANSITION:
+        whole = [("feature",) if name == "theta0" else ("state", "feature")]
+    if not any(found == each[: len(found)] for each in whole):
+        hint = "; a reward for the state entered goes in entry_rewards" * (name == "rewards" and "next_state" in found)
+        raise ValueError(f"it is labelled by {' and '.join(found)} alone, but goes by {', then '.join(whole[0])}{hint}")
 
 
 def _index(listing: Listing, spaces: Mapping[str, Space]) -> tuple[tuple[np.ndarray, ...], list[Space]]:

@@ -1,4 +1,4 @@
-"""Sheets of cells, from text, a workbook or pandas, and where in one the table and its header stand."""
+"""Sheets of cells, from text or a workbook, and where in one the table and its header stand."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,7 @@ import io
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +29,8 @@ class Sheet:
     """The index of ``cells`` holds the line of each row in its ``source``, and its columns their numbers there.
 
     ``numbers`` is NaN where a cell is blank or text. The ``header`` is "" for a column that has no name.
-    Text has a ``separator``, and ``lengths`` counts the cells in each of its lines.
+    Text has a ``separator``, and ``lengths`` counts the cells in each of its lines. A DataFrame may say what
+    stands ``across`` its columns.
     """
 
     source: str
@@ -39,6 +40,7 @@ class Sheet:
     filled: np.ndarray
     separator: str | None = None
     lengths: np.ndarray | None = None
+    across: str | None = None
 
     @classmethod
     def of(cls, source: str, cells: pd.DataFrame) -> "Sheet":
@@ -127,6 +129,8 @@ class Sheet:
 def word(cell: object) -> str:
     if isinstance(cell, str):
         return cell.strip()
+    if isinstance(cell, tuple):
+        return f"({', '.join(map(word, cell))})"
     if cell is None or cell is pd.NA or cell != cell:
         return ""
     return str(int(cell)) if isinstance(cell, float | np.floating) and float(cell).is_integer() else str(cell)
@@ -199,25 +203,6 @@ def from_workbook(book: pd.ExcelFile, sheet: str, source: str) -> Sheet:
     # Of the cells, only those that show an error come as NaN.
     cells = pd.read_excel(book, sheet, header=None, dtype=object, na_filter=False).fillna("#N/A")
     return _table_in(Sheet.of(source, cells.set_axis(cells.index + 1).set_axis(cells.columns + 1, axis=1)))
-
-
-def from_pandas(table: pd.DataFrame | pd.Series | Mapping) -> Sheet:
-    """The index becomes the first columns, as it does in a file. The keys of a dict label its rows."""
-    if isinstance(table, Mapping):
-        rows = [row if np.ndim(row) or isinstance(row, Mapping) else [row] for row in table.values()]
-        table = pd.DataFrame(rows, pd.Index(list(table)))
-    frame = table.to_frame(table.name or "") if isinstance(table, pd.Series) else table
-    if frame.empty:
-        raise ValueError("it holds no rows of numbers")
-    if frame.columns.nlevels > 1:
-        raise ValueError("its columns have several levels; stack all but one of them into the index")
-    levels = list(range(frame.index.nlevels))
-    header = tuple(map(word, (*frame.index.names, *frame.columns)))
-    cells = pd.concat(
-        [frame.index.to_frame(index=False, name=levels if len(levels) > 1 else 0), frame.reset_index(drop=True)], axis=1
-    )
-    cells = cells.set_axis(range(1 - frame.index.nlevels, 1 + frame.shape[1]), axis=1).set_axis(cells.index + 1)
-    return dataclasses.replace(Sheet.of("", cells), header=header)
 
 
 def _without_comments(lines: list[str]) -> list[str]:
@@ -325,15 +310,18 @@ def _has_blank_corner(sheet: Sheet, row: int) -> bool:
         return False
     names = sheet.numbers[row][sheet.filled[row] & ~sheet.is_text[row]]
     labels = sheet.numbers[row + 1 :, np.argmax(sheet.filled[row + 1 :].any(0))]
-    return counts_up(np.sort(names)) or (len(set(names)) == len(names) > 1 and bool(np.isin(names, labels).all()))
+    are_labels = np.isnan(labels).all() or counts_up(labels) or np.isin(names, labels).all()
+    return counts_up(np.sort(names)) or bool(
+        are_labels and len(set(names)) == len(names) > 1 and (names % 1 == 0).all()
+    )
 
 
 def _with_row_names(sheet: Sheet) -> Sheet:
     """R gives the column of row names no cell in the header, which then stands one place to the left."""
     *named, last = sheet.header
     is_short = bool(named) and all(named) and not last and sheet.has_numbers(len(named))
-    has_labels = sheet.is_text[:, 0].all() or counts_up(sheet.numbers[:, 0])
-    if is_short and has_labels and headings.role(named[0]) is None:
+    has_names = is_short and sheet.is_text[:, 0].all() and headings.role(named[0]) is None
+    if has_names or (is_short and counts_up(sheet.numbers[:, 0])):
         return dataclasses.replace(sheet, header=("", *named))
     return sheet
 

@@ -37,7 +37,9 @@ class Space:
         return f"{self.kind} {self.label(position)}"
 
     def key(self, name: str) -> str:
-        return unicodedata.normalize("NFKC", name if self.is_case_sensitive else name.casefold())
+        """One spelling of a name, in which (1, 2) is (1,2), and 07 is 7."""
+        plain = unicodedata.normalize("NFKC", name if self.is_case_sensitive else name.casefold()).replace(", ", ",")
+        return (plain.lstrip("0") or "0") if plain.isdigit() and self.is_numbered else plain
 
     @functools.cached_property
     def _positions(self) -> dict[str, int]:
