@@ -1,80 +1,107 @@
-"""Speed by batch size on the default device, GPU or CPU, beside plain vmap and scan. It needs only the core packages.
+"""Both GPU back ends beside plain vmap and scan, and beside a hand-written kernel where numba-cuda is installed.
 
-python benchmarks/device.py [--out DIR] [--largest SEEDS] [--peak-flops F] [--peak-bytes B]
+python benchmarks/device.py [--out DIR] [--largest SEEDS] [--counts]
+
+Without a GPU, or with --counts, it reports what the compiled code would cost on an H100 and an A100.
 """
 
 import argparse
+import contextlib
+import importlib.util
 import json
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
+import gpu_counts
 import jax
-import jax.numpy as jnp
 import matplotlib.pyplot as plt
-import numpy as np
 from plain_jax import plain_jax
-from workloads import WORKLOADS, machine, timed
+from workloads import Workload, machine, timed
 
 import gtdjax as gj
+from gtdjax.engine import devices
 
-WORK = WORKLOADS["grid"]._replace(steps=2000)
-CHAINS = WORK.chains()
+GRID = Workload(states=7, features=8, seeds=4096, pairs=64, steps=10_000)
+SEEDS = GRID._replace(seeds=262_144, pairs=1)
+COUNTED = {
+    "grid, d = 8": GRID,
+    "seeds alone, d = 8": SEEDS,
+    "grid, d = 16": GRID._replace(features=16),
+    "seeds alone, d = 16": SEEDS._replace(features=16),
+    "grid, d = 32": GRID._replace(features=32),
+    "grid, d = 128": GRID._replace(features=128, seeds=1024),
+}
+CHAINS = GRID.chains()
 PROBLEM = CHAINS.problem()
-DEVICE, CPU = jax.local_devices()[0], jax.local_devices(backend="cpu")[0]
-# For each feature: three inner products, two updates of two terms each, and two squared norms.
-FLOPS_PER_UPDATE = 2 * (3 + 4 + 2) * WORK.features
-# θ and x are each read and written once.
-NUMBERS_PER_UPDATE = 4 * WORK.features
 
 
-def simulate(seeds, dtype="float64", device=DEVICE, **options):
-    with jax.default_device(device):
-        return gj.simulate(PROBLEM, WORK.algorithm(), steps=WORK.steps, seeds=seeds, dtype=dtype, **options)
+def counts():
+    if importlib.util.find_spec("jax_plugins") is None:
+        raise SystemExit('Compiling for a GPU needs the extra "cuda", but no GPU.')
+    print("| workload | GPU | form | launches a step | bytes an update | registers | bytes spilled | compiling |")
+    print("|---|---|---|---|---|---|---|---|")
+    rows = []
+    for name, work in COUNTED.items():
+        problem = work.chains().problem()
+        for gpu in gpu_counts.GPUS:
+            device = gpu_counts.absent(gpu)
+            found = [gpu_counts.of_gtdjax(device, problem, work.algorithm(), steps=work.steps, seeds=work.seeds)]
+            found += [gpu_counts.of_plain_jax(device, work)] if gpu == "A100" else []
+            for each in found:
+                thread = " | ".join("" if count is None else str(count) for count in (each.registers, each.spilled))
+                costs = f"{each.launches:.3g} | {each.bytes:,.1f} | {thread} | {each.seconds:.1f} s"
+                print(f"| {name} | {gpu} | {each.path} | {costs} |", flush=True)
+                rows.append({"workload": name, "gpu": gpu} | each._asdict())
+    return {"rows": rows}
 
 
-def difference_from_cpu():
-    gap = float(abs(simulate(8).final_theta - simulate(8, device=CPU, tile=(1, 1)).final_theta).max())
-    if not gap < 1e-10:
-        raise SystemExit(f"{DEVICE.device_kind} differs from the CPU by {gap:g}")
-    return gap
+def simulate(work, device, only_xla=False, **options):
+    without_fused = mock.patch.object(devices, "LEAST_CAPABILITY", 10**6) if only_xla else contextlib.nullcontext()
+    with without_fused, jax.default_device(device):
+        return gj.simulate(PROBLEM, work.algorithm(), steps=work.steps, seeds=work.seeds, **options)
 
 
-def measured_peaks(dtype):
-    """Operations per second in a large matrix product, and bytes per second in scaling a large array."""
-    side, length = (1500, 2**25) if DEVICE == CPU else (8192, 2**28)
-    with jax.enable_x64(), jax.default_matmul_precision("highest"):
-        matrix, vector = jnp.ones((side, side), dtype), [jnp.ones(length, dtype)]
-        in_place = jax.jit(lambda array: -array, donate_argnums=0)
-        product = timed(lambda: (matrix @ matrix).block_until_ready(), 3)
-        stream = timed(lambda: vector.append(in_place(vector.pop()).block_until_ready()), 3)
-    return 2 * side**3 / product.best, 2 * vector[0].nbytes / stream.best
-
-
-def measure(seeds, dtype, peak_flops, peak_bytes):
-    work = WORK._replace(seeds=seeds)
-    rate = work.updates / timed(partial(simulate, seeds, dtype), 2).best
-    on_cpu = rate if DEVICE == CPU else work.updates / timed(partial(simulate, seeds, dtype, CPU), 1).best
-    return {
-        "dtype": dtype,
-        "runs": seeds * work.pairs,
-        "gtdjax": rate,
-        "gtdjax on the CPU": on_cpu,
-        "plain vmap and scan": work.updates / timed(plain_jax(CHAINS, *work.baseline_arguments(), dtype), 1).best,
-        "share of arithmetic peak": rate * FLOPS_PER_UPDATE / peak_flops,
-        "share of memory bandwidth": rate * NUMBERS_PER_UPDATE * np.dtype(dtype).itemsize / peak_bytes,
+def contenders(work, gpu):
+    """By name, a function that runs the workload. The baselines record nothing but the last θ."""
+    path = gj.explain(PROBLEM, work.algorithm(), steps=work.steps, seeds=work.seeds, device=gpu).path
+    found = {
+        path: partial(simulate, work, gpu),
+        f"{path}, record=()": partial(simulate, work, gpu, record=()),
+        "XLA accelerator": partial(simulate, work, gpu, only_xla=True),
+        "plain vmap and scan": plain_jax(CHAINS, *work.baseline_arguments()),
     }
+    if work.seeds <= 1024:
+        found["CPU"] = partial(simulate, work, jax.local_devices(backend="cpu")[0])
+    if importlib.util.find_spec("numba_cuda") is not None and gpu.platform == "gpu":
+        from cuda_kernel import hand_written
+
+        found["numba-cuda"] = hand_written(CHAINS, *work.baseline_arguments())
+    return found
 
 
-def draw(rows, path):
+def rates(gpu, largest, out):
+    small = GRID._replace(seeds=8, steps=2000)
+    on_cpu = simulate(small, jax.local_devices(backend="cpu")[0]).final_theta
+    gap = max(float(abs(simulate(small, gpu, only_xla).final_theta - on_cpu).max()) for only_xla in (False, True))
+    if not gap < 1e-10:
+        raise SystemExit(f"{gpu.device_kind} differs from the CPU by {gap:g}")
+    rows = []
+    for seeds in (4**power for power in range(16) if 4**power <= largest):
+        work = GRID._replace(seeds=seeds)
+        found = {name: work.updates / timed(run, 2).best for name, run in contenders(work, gpu).items()}
+        print(f"{seeds * work.pairs:,} runs:", ", ".join(f"{name} {rate / 1e9:.3g}" for name, rate in found.items()))
+        rows.append({"runs": seeds * work.pairs, "updates a second": found})
+    draw(rows, gpu.device_kind, out / "device.png")
+    return {"device": gpu.device_kind, "difference from the CPU": gap, "rows": rows}
+
+
+def draw(rows, title, path):
     figure, ax = plt.subplots(figsize=(6, 4), layout="constrained")
-    names = ["gtdjax", "plain vmap and scan", *([] if DEVICE == CPU else ["gtdjax on the CPU"])]
-    for dtype, style in ("float64", "o-"), ("float32", "s--"):
-        own = [row for row in rows if row["dtype"] == dtype]
-        for name, color in zip(names, ["#0072B2", "#D55E00", "black"], strict=False):
-            ax.loglog(
-                *zip(*((row["runs"], row[name]) for row in own), strict=True), style, c=color, label=f"{name}, {dtype}"
-            )
-    ax.set(xlabel="runs in the batch", ylabel="updates per second", title=DEVICE.device_kind)
+    for name in rows[0]["updates a second"]:
+        points = [(row["runs"], row["updates a second"][name]) for row in rows if name in row["updates a second"]]
+        ax.loglog(*zip(*points, strict=True), "o-", label=name)
+    ax.set(xlabel="runs in the batch", ylabel="updates per second", title=title)
     ax.legend()
     figure.savefig(path, dpi=150)
 
@@ -82,29 +109,15 @@ def draw(rows, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results/device"))
-    parser.add_argument("--largest", type=int, default=256 if DEVICE == CPU else 16_384, help="the most seeds")
-    parser.add_argument("--peak-flops", type=float, help="in float64, from the data sheet; measured by default")
-    parser.add_argument("--peak-bytes", type=float, help="per second, from the data sheet; measured by default")
+    parser.add_argument("--largest", type=int, default=16_384, help="the most seeds")
+    parser.add_argument("--counts", action="store_true", help="count, even if there is a GPU")
     options = parser.parse_args()
-    report = {"machine": machine(), "device": DEVICE.device_kind, "difference from the CPU": difference_from_cpu()}
-    rows, overtakes = [], {}
-    for dtype, width in ("float64", 1), ("float32", 2):
-        flops, bandwidth = measured_peaks(dtype)
-        peaks = (width * options.peak_flops if options.peak_flops else flops, options.peak_bytes or bandwidth)
-        for seeds in (4**power for power in range(16) if 4**power <= options.largest):
-            rows.append(row := measure(seeds, dtype, *peaks))
-            print(
-                ", ".join(
-                    f"{key}: {value:.3g}" if isinstance(value, float) else f"{value}" for key, value in row.items()
-                )
-            )
-            if row["gtdjax"] > row["gtdjax on the CPU"]:
-                overtakes.setdefault(dtype, row["runs"])
-    report["runs at which it overtakes the CPU"] = overtakes
-    print(report)
     options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "device.json").write_text(json.dumps(report | {"rows": rows}, indent=2))
-    draw(rows, options.out / "device.png")
+    device = jax.local_devices()[0]
+    has_gpu = device.platform == "gpu" and not options.counts
+    print(machine(), *["Billion updates a second, in float64"] * has_gpu, sep="\n\n", end="\n\n")
+    report = rates(device, options.largest, options.out) if has_gpu else counts()
+    (options.out / "device.json").write_text(json.dumps({"machine": machine()} | report, indent=2))
 
 
 if __name__ == "__main__":

@@ -7,10 +7,9 @@ from jax import lax
 from workloads import GAMMA, LAM, RADIUS
 
 
-def plain_jax(chains, alphas, betas, seeds, steps, dtype="float64"):
-    """vmap(vmap(scan)), as a JAX user first writes it. Returns a function that runs it."""
-    with jax.enable_x64(dtype == "float64"):
-        cdf, ratios, rewards, phi, alphas, betas = map(jnp.asarray, (*chains.tables(), alphas, betas))
+def plain_sweep(tables, alphas, betas, seeds, steps):
+    """vmap(vmap(scan)), as a JAX user first writes it."""
+    cdf, ratios, rewards, phi = tables
 
     def project(v):
         return v * jnp.minimum(1, RADIUS / jnp.linalg.norm(v))
@@ -28,10 +27,18 @@ def plain_jax(chains, alphas, betas, seeds, steps, dtype="float64"):
         start = (jnp.zeros((), int), phi[0], 0 * phi[0], 0 * phi[0])
         return lax.scan(step, start, jax.random.uniform(key, (steps,)))[0][2]
 
-    sweep = jax.jit(jax.vmap(jax.vmap(run, (None, 0, 0)), (0, None, None)))
+    keys = jax.random.split(jax.random.key(0), seeds)
+    return jax.vmap(jax.vmap(run, (None, 0, 0)), (0, None, None))(keys, alphas, betas)
+
+
+def plain_jax(chains, alphas, betas, seeds, steps, dtype="float64"):
+    """A function that runs ``plain_sweep``."""
+    with jax.enable_x64(dtype == "float64"):
+        tables, alphas, betas = jax.tree.map(jnp.asarray, (chains.tables(), alphas, betas))
+    sweep = jax.jit(lambda alphas, betas: plain_sweep(tables, alphas, betas, seeds, steps))
 
     def call():
         with jax.enable_x64(dtype == "float64"):
-            return np.asarray(sweep(jax.random.split(jax.random.key(0), seeds), alphas, betas))
+            return np.asarray(sweep(alphas, betas))
 
     return call

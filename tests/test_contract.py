@@ -7,6 +7,7 @@ import numpy as np
 import oracle
 import pytest
 from examples import replay
+from pretended import pretend
 from variants import MDP, OPTIONS, SCHEMES, build
 
 import gtdjax as gj
@@ -68,6 +69,18 @@ def test_the_engine_matches_the_equations_in_every_lane(rule, scheme, options):
     for seed in (4, 1):
         run = result.sel(seed=seed)
         assert_agrees(run.theta, run.x, reference, rule, gj.sample(MDP.problem, 150, seed))
+
+
+@pytest.mark.parametrize(("rule", "scheme", "options"), COVER, ids=str)
+def test_the_threads_of_the_gpu_kernel_match_the_equations(rule, scheme, options, monkeypatch):
+    pretend(monkeypatch, "H100", trial=False)
+    algorithm, reference = build(rule, scheme, *options)
+    run = {"steps": 150, "seeds": [4, 1, 9], "at": 150, "record": ("theta", "x")}
+    assert gj.explain(MDP.problem, algorithm, **run).path == "fused GPU"
+    result = gj.simulate(MDP.problem, algorithm, **run)
+    for seed in (4, 9):
+        own = result.sel(seed=seed)
+        assert_agrees(own.theta, own.x, reference, rule, gj.sample(MDP.problem, 150, seed))
 
 
 @pytest.mark.parametrize("rule", RULES)

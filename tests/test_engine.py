@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from examples import random_mdp
+from pretended import GPUS, pretend
 
 import gtdjax as gj
 from gtdjax.engine import backends, compilation, devices, tiling
@@ -47,13 +48,21 @@ def test_the_cpu_kernel_agrees_with_plain_xla(case, monkeypatch, recompiled):
     xr.testing.assert_allclose(gj.simulate(*CASES[case], **OPTIONS), expected, rtol=0, atol=1e-10)
 
 
+@pytest.mark.parametrize("gpu", ["A100", "H100"])
 @pytest.mark.parametrize("case", CASES)
-def test_the_gpu_tiling_gives_the_same_result_and_lowers_for_cuda(case, monkeypatch):
+def test_the_gpu_back_ends_give_the_same_result(case, gpu, monkeypatch):
     expected = on_cpu(case)
-    monkeypatch.setattr(devices, "describe", lambda device: ("gpu", 80 * 2**30))
+    pretend(monkeypatch, gpu)
+    assert gj.explain(*CASES[case], **OPTIONS).path == (
+        "fused GPU" if gpu == "H100" and case == "gradient TD" else "XLA accelerator"
+    )
     xr.testing.assert_allclose(gj.simulate(*CASES[case], **OPTIONS), expected, rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_xla_back_end_lowers_for_cuda(case):
     job = Experiment.plan(*CASES[case], Request.read(steps=10**6, seeds=10**5, **WINDOW), in_memory=False).jobs[None]
-    runner = Runner(job, devices.plan(job, jax.devices()[:1]))
+    runner = Runner(job, devices.plan(job, GPUS["A100"]))
     backend = runner.program.plan.backend
     with jax.enable_x64():
         text = jax.export.export(jax.jit(functools.partial(runner.program.function, backend)), platforms=["cuda"])(

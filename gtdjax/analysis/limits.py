@@ -72,8 +72,9 @@ def study(
     array([1., 2.])
     """
     confidence = intervals.read_confidence(confidence)
-    plan = Plan.of(problem, algorithm, seeds, burn_in, horizon, epsilon, dtype)
-    result = run(plan, confidence, Placement.read(out, client, shard), progress)
+    with cluster.off_the_gpu(client):
+        plan = Plan.of(problem, algorithm, seeds, burn_in, horizon, epsilon, dtype)
+        result = run(plan, confidence, Placement.read(out, client, shard), progress)
     if result is not None and "mixing" in result.attrs:
         warnings.warn(result.attrs["mixing"], stacklevel=2)
     return result

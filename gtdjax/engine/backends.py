@@ -4,20 +4,26 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import ClassVar, Concatenate, ParamSpec, TypeVar
+from typing import ClassVar, Concatenate, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from gtdjax.core.jaxprs import AnyJaxpr
 from gtdjax.engine import cpu
+from gtdjax.engine.job import Job
 from gtdjax.engine.lanes import Lanes
+from gtdjax.engine.randomness import BLOCK
+from gtdjax.engine.tile import Run, Tile, row, zeros
+from gtdjax.engine.tiling import Tiling
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-UNROLL = 8
+Advanced: TypeAlias = tuple[Run, tuple[list[Array], Array]]
+"""A tile's runs after their last stop, and for each stop the leaves that were kept and whether they were healthy."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,15 +31,19 @@ class Backend(abc.ABC):
     """``snapshot_bytes`` bound the states kept for a round of reading, and ``output_bytes`` the results of a call."""
 
     path: ClassVar[str]
+    on_cpu: ClassVar[bool]
+    needs_trial: ClassVar[bool] = False
     snapshot_bytes: ClassVar[int]
     output_bytes: ClassVar[int]
     most_tiles_per_call: ClassVar[int]
-    relative_time: ClassVar[float]
-    """A first guess at the time of a tile, relative to the model of a CPU core."""
 
     @abc.abstractmethod
-    def steps(self, step: Callable[[Array, T], T], run: T, n: Array, stop: Array) -> tuple[T, Array]:
-        """Apply ``step(n, run)`` from ``n`` towards ``stop``. Return the run, and the step that it has reached."""
+    def advance(self, tile: Tile, wanted: list[bool], run: Run, n: Array, stops: Array) -> Advanced:
+        """Go from step ``n`` through ``stops``. At each, keep the ``wanted`` leaves and whether the run is healthy."""
+
+    @abc.abstractmethod
+    def step_seconds(self, job: Job, tiling: Tiling) -> float:
+        """A first guess at the time of one step of one tile."""
 
     @property
     @abc.abstractmethod
@@ -60,18 +70,45 @@ class Backend(abc.ABC):
         return None
 
 
+class _Progress(NamedTuple):
+    """A run at step ``n``, with the random numbers of the block ``drawn``."""
+
+    run: Run
+    n: Array
+    draws: PyTree
+    drawn: Array
+
+
 class PlainCpu(Backend):
     """XLA's own loops, with no tuning."""
 
     path = "plain CPU"
+    on_cpu = True
     # The states kept for one round stay in a second-level cache.
     snapshot_bytes = 2**18
     output_bytes = 2**21
     most_tiles_per_call = 16
-    relative_time = 1.0
 
-    def steps(self, step: Callable[[Array, T], T], run: T, n: Array, stop: Array) -> tuple[T, Array]:
-        return lax.fori_loop(n, stop, step, run), stop
+    def advance(self, tile: Tile, wanted: list[bool], run: Run, n: Array, stops: Array) -> Advanced:
+        def within_block(stop: Array, progress: _Progress) -> _Progress:
+            block = lax.div(progress.n, jnp.int64(BLOCK))
+            draws = tile.lanes.only_if(block != progress.drawn, lambda _: tile.draw(block), progress.draws)
+
+            def step(n: Array, run: Run) -> Run:
+                return tile.step(run, row(draws, n & (BLOCK - 1)), n)
+
+            end = jnp.minimum(stop, (block + 1) * BLOCK)
+            return _Progress(lax.fori_loop(progress.n, end, step, progress.run), end, draws, block)
+
+        def to_stop(progress: _Progress, stop: Array) -> tuple[_Progress, tuple[list[Array], Array]]:
+            progress = lax.while_loop(lambda each: each.n < stop, functools.partial(within_block, stop), progress)
+            return progress, tile.snapshot(progress.run, wanted)
+
+        progress, snapshots = lax.scan(to_stop, _Progress(run, n, zeros(tile.draw_shapes()), jnp.int64(-1)), stops)
+        return progress.run, snapshots
+
+    def step_seconds(self, job: Job, tiling: Tiling) -> float:
+        return 1e-9 * tiling.nanoseconds(job)
 
     @property
     def steps_per_pass(self) -> int | None:
@@ -102,31 +139,6 @@ class FusedCpu(PlainCpu):
     @property
     def fallback(self) -> Backend:
         return PlainCpu()
-
-
-@dataclasses.dataclass(frozen=True)
-class Accelerator(Backend):
-    """XLA on a GPU. ``stride`` steps run without a result going back to the host."""
-
-    path = "XLA accelerator"
-    snapshot_bytes = 2**28
-    output_bytes = 2**28
-    most_tiles_per_call = 1
-    relative_time = 0.01
-
-    stride: int
-
-    def steps(self, step: Callable[[Array, T], T], run: T, n: Array, stop: Array) -> tuple[T, Array]:
-        def masked_step(run: T, n: Array) -> tuple[T, None]:
-            return jax.tree.map(lambda new, old: jnp.where(n < stop, new, old), step(n, run), run), None
-
-        # An accelerator must know a loop's length in advance, or it asks the host at every step.
-        run, _ = lax.scan(masked_step, run, n + jnp.arange(self.stride), unroll=self.steps_per_pass)
-        return run, jnp.minimum(stop, n + self.stride)
-
-    @property
-    def steps_per_pass(self) -> int:
-        return min(UNROLL, self.stride)
 
 
 def on_cpu(function: Callable[Concatenate[Backend, P], T]) -> Callable[P, T]:

@@ -19,6 +19,7 @@ from gtdjax.engine.backends import Backend
 from gtdjax.engine.kernel import Call, Outputs, Plan
 from gtdjax.engine.lanes import Lanes
 from gtdjax.engine.operands import Structure
+from gtdjax.engine.scalars import Unsupported
 from gtdjax.engine.tile import Blueprint, Readings, Run, Setup, Tile, reshaped, row, zeros
 from gtdjax.rules.functions import first_line
 
@@ -127,16 +128,19 @@ def executable(signature: Signature, device: jax.Device) -> Executable:
     """The kernel on the planned back end or, if that fails to compile, on its fallback."""
     backend = signature.plan.backend
     try:
-        return _compile(program(signature), backend, device)
+        return compiled(program(signature), backend, device)
+    except Unsupported as error:
+        assert backend.fallback is not None
+        return compiled(program(signature), backend.fallback, device)._replace(obstacles=error.args)
     except Exception as error:
         if backend.fallback is None:
             raise
-        failure = f"{type(error).__name__}: {first_line(error)}"
+        failure = f"does not compile on JAX {jax.__version__} ({type(error).__name__}: {first_line(error)})"
     # The tuning rests on what XLA does not promise. A fault that is not the tuning's is raised again here.
-    return _compile(program(signature), backend.fallback, device)._replace(failure=failure)
+    return compiled(program(signature), backend.fallback, device)._replace(failure=failure)
 
 
-def _compile(traced: Program, backend: Backend, device: jax.Device) -> Executable:
+def compiled(traced: Program, backend: Backend, device: jax.Device) -> Executable:
     sharding = jax.sharding.make_single_device_sharding(device)
     function = functools.partial(traced.function, backend)
     jitted = jax.jit(
@@ -144,7 +148,7 @@ def _compile(traced: Program, backend: Backend, device: jax.Device) -> Executabl
     )
     with jax.default_matmul_precision("highest"):
         staged = jitted.trace(*traced.arguments)
-        compiled = staged.lower().compile()
+        binary = staged.lower().compile()
     steps = (each for each in jaxprs.equations(staged.jaxpr) if each.params.get("name") == kernel.ADVANCE)
     obstacles = tuple(name for each in steps for name in backend.obstacles(each.params["jaxpr"]))
-    return Executable(compiled, backend, obstacles)
+    return Executable(binary, backend, obstacles)

@@ -81,10 +81,10 @@ class ControlSource(Source):
     def start(self, learner: Actor, seed: Array, instance: Array) -> tuple[Place, PyTree]:
         return Place(instance * self.states, lookup(self.recurrent_state, instance)), learner.init()
 
-    def draw(self, learner: Actor, seed: Array, block: Array) -> Draw:
-        uniforms = randomness.action_uniforms(seed, block, learner.policy.draws)
-        noise = None if self.reward_std is None else randomness.reward_noise(seed, block)
-        return Draw(uniforms, randomness.edge_bits(seed, block), noise)
+    def draw(self, learner: Actor, seed: Array, block: Array, place: Array | None = None) -> Draw:
+        uniforms = randomness.action_uniforms(seed, block, learner.policy.draws, place)
+        noise = None if self.reward_std is None else randomness.reward_noise(seed, block, place)
+        return Draw(uniforms, randomness.edge_bits(seed, block, place), noise)
 
     def step(self, learner: Actor, position: Place, state: PyTree, draw: Draw) -> tuple[Place, PyTree]:
         action, score = learner.act(state, position.state, draw.uniforms)

@@ -32,7 +32,7 @@ class Episodes(Source):
         position, state = self.walk.start(learner, seed, instance)
         return Place(position, seed, jnp.int64(0)), state
 
-    def draw(self, learner: Observer, seed: Array, block: Array) -> None:
+    def draw(self, learner: Observer, seed: Array, block: Array, place: Array | None = None) -> None:
         """Nothing, since each seed reaches the end of an episode at a transition of its own."""
 
     def step(self, learner: Observer, position: Place, state: PyTree, draw: None) -> tuple[Place, PyTree]:
@@ -40,7 +40,7 @@ class Episodes(Source):
 
         def move(loop: tuple[Array, Position, Array, PyTree]) -> tuple[Array, Position, Array, PyTree]:
             _, here, count, state = loop
-            drawn = self.walk.draw_at(seed, lax.div(count, jnp.int64(BLOCK)), count & (BLOCK - 1))
+            drawn = self.walk.draw(learner, seed, lax.div(count, jnp.int64(BLOCK)), count & (BLOCK - 1))
             following, transition = self.walk.move(here, drawn)
             return transition.discount != 0, following, count + 1, learner.step(state, transition)
 

@@ -5,7 +5,9 @@ import functools
 from collections import Counter
 from typing import NamedTuple
 
+import jax
 import numpy as np
+import xarray as xr
 from jaxtyping import PyTree
 
 from gtdjax.core.sweeps import Sweep
@@ -67,6 +69,19 @@ class Job:
 
     def until(self, steps: int) -> "Job":
         return dataclasses.replace(self, steps=steps, at=self.at[self.at <= steps])
+
+    def on_seeds(self, positions: np.ndarray) -> "Job":
+        def chosen(leaf: object) -> object:
+            return leaf.isel(seed=positions) if isinstance(leaf, xr.DataArray) and "seed" in leaf.dims else leaf
+
+        return dataclasses.replace(self, operands=jax.tree.map(chosen, self.operands), seeds=self.seeds[positions])
+
+    @property
+    def run_size(self) -> int:
+        """Roughly how many numbers a run carries: its state, its features, and the totals of its statistics."""
+        probes = (*self.operands.records.values(), *self.operands.finals.values())
+        totals = (self.width ** sum(dim.startswith("feature") for dim in each.dims) for each in probes if each.span)
+        return self.state_size + self.width + sum(totals)
 
     @property
     def scratch(self) -> int:

@@ -9,12 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import PyTree
 
 from gtdjax.engine.backends import Backend
 from gtdjax.engine.lanes import conform
-from gtdjax.engine.randomness import BLOCK
-from gtdjax.engine.tile import Readings, Run, Tile, row, zeros
+from gtdjax.engine.tile import Readings, Run, Tile, row
 from gtdjax.engine.tiling import Tiling
 
 T = TypeVar("T")
@@ -28,7 +26,7 @@ Outputs: TypeAlias = tuple[Run, Readings, Readings]
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """What is fixed when a kernel is compiled.
+    """What is fixed when a kernel is compiled. The ``reason`` says why it has this back end, where there was a choice.
 
     One call takes up to ``capacity`` tiles through up to ``rounds`` × ``slots`` stops.
     """
@@ -36,6 +34,7 @@ class Plan:
     tiling: Tiling
     dtype: np.dtype
     backend: Backend
+    reason: str = dataclasses.field(default="", compare=False)
     slots: int = 1
     rounds: int = 1
     capacity: int = 1
@@ -51,15 +50,6 @@ class Call(NamedTuple):
     window: Array
 
 
-class _Progress(NamedTuple):
-    """A run at step ``n``, with the random numbers of the block ``drawn``."""
-
-    run: Run
-    n: Array
-    draws: PyTree
-    drawn: Array
-
-
 def run_tiles(plan: Plan, tile_at: Callable[[Array], Tile], outputs: Outputs, call: Call) -> Outputs:
     """Advance the runs, and fill in the records and finals."""
 
@@ -69,7 +59,7 @@ def run_tiles(plan: Plan, tile_at: Callable[[Array], Tile], outputs: Outputs, ca
         kept = row(runs, index)
         run = lax.cond(call.start < 0, lambda: conform(tile.start(), kept), lambda: kept)
         wanted = tile.recorded_leaves(run)
-        advance = plan.backend.fuse(functools.partial(_advance, tile, plan.backend, wanted), ADVANCE)
+        advance = plan.backend.fuse(functools.partial(plan.backend.advance, tile, wanted), ADVANCE)
 
         def read(snapshot: list[Array], healthy: Array, n: Array) -> Readings:
             leaves, structure = jax.tree.flatten(kept)
@@ -88,30 +78,6 @@ def run_tiles(plan: Plan, tile_at: Callable[[Array], Tile], outputs: Outputs, ca
         return _put(runs, run, index), records, _put(finals, tile.read_finals(run, n), index)
 
     return lax.fori_loop(0, call.tiles, one_tile, outputs)
-
-
-def _advance(
-    tile: Tile, backend: Backend, wanted: list[bool], run: Run, n: Array, stops: Array
-) -> tuple[Run, tuple[list[Array], Array]]:
-    """Go from step ``n`` through ``stops``. At each, keep the ``wanted`` leaves and whether the run is healthy."""
-
-    def within_block(stop: Array, progress: _Progress) -> _Progress:
-        block = lax.div(progress.n, jnp.int64(BLOCK))
-        draws = tile.lanes.only_if(block != progress.drawn, lambda _: tile.draw(block), progress.draws)
-
-        def step(n: Array, run: Run) -> Run:
-            return tile.step(run, row(draws, n & (BLOCK - 1)), n)
-
-        run, n = backend.steps(step, progress.run, progress.n, jnp.minimum(stop, (block + 1) * BLOCK))
-        return _Progress(run, n, draws, block)
-
-    def to_stop(progress: _Progress, stop: Array) -> tuple[_Progress, tuple[list[Array], Array]]:
-        progress = lax.while_loop(lambda each: each.n < stop, functools.partial(within_block, stop), progress)
-        snapshot = [leaf for leaf, want in zip(jax.tree.leaves(progress.run), wanted, strict=True) if want]
-        return progress, (snapshot, tile.is_healthy(progress.run))
-
-    progress, snapshots = lax.scan(to_stop, _Progress(run, n, zeros(tile.draw_shapes()), jnp.int64(-1)), stops)
-    return progress.run, snapshots
 
 
 def _put(buffers: T, values: T, *corner: Array | int) -> T:

@@ -59,9 +59,9 @@ def edge_bits(seed: Array, block: Array, place: Array | None = None) -> Array:
     return _bits(seed, Stream.EDGES, block, place)
 
 
-def state_bits(seed: Array, block: Array) -> Array:
-    """64 more bits for each step of a block, for a state that is drawn afresh."""
-    return _bits(seed, Stream.STATES, block, None)
+def state_bits(seed: Array, block: Array, place: Array | None = None) -> Array:
+    """64 more bits for each step of a block, or for the one at ``place``, for a state that is drawn afresh."""
+    return _bits(seed, Stream.STATES, block, place)
 
 
 def restart_bits(seed: Array, block: Array, place: Array | None = None) -> Array:
@@ -74,6 +74,8 @@ def reward_noise(seed: Array, block: Array, place: Array | None = None) -> Array
     return 2**0.5 * lax.erf_inv(once(2 * _uniform(_bits(seed, Stream.REWARDS, block, place)) - 1))
 
 
-def action_uniforms(seed: Array, block: Array, count: int) -> Array:
-    """``count`` uniform numbers for each step of a block."""
+def action_uniforms(seed: Array, block: Array, count: int, place: Array | None = None) -> Array:
+    """``count`` uniform numbers for each step of a block, or for the one at ``place``."""
+    if place is not None:
+        return _uniform(_bits(seed, Stream.ACTIONS, block, place, jnp.arange(count)))
     return _uniform(_bits(seed, Stream.ACTIONS, block, jnp.arange(BLOCK)[:, None], jnp.arange(count)[None]))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from gtdjax.engine import compilation, operands, slow_paths
+from gtdjax.engine import compilation, devices, operands, slow_paths, trials
 from gtdjax.engine.job import Job
 from gtdjax.engine.kernel import Call, Plan
 from gtdjax.engine.packing import Packing
@@ -95,9 +95,17 @@ class Runner:
         self.packing = Packing(self.program.run, plan.tiling)
         self._prepared: dict[jax.Device, Prepared] = {}
         steps = max(job.steps, 1)
-        self.tile_seconds = steps * plan.tiling.nanoseconds(job) * 1e-9 * plan.backend.relative_time
+        self.tile_seconds = steps * plan.backend.step_seconds(job, plan.tiling)
         self.tiles_per_call = int(np.clip(FIRST_CALL_SECONDS / self.tile_seconds, 1, self.program.plan.capacity))
         self._steps_per_call = math.ceil(steps * FIRST_CALL_SECONDS / self.tile_seconds)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.signature.plan.backend.on_cpu
+
+    def workers(self, device: jax.Device | None = None) -> list[jax.Device]:
+        """The devices of this machine that its plan is for."""
+        return devices.workers(device, self.on_cpu)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each result for one run."""
@@ -144,18 +152,28 @@ class Runner:
 
     def executable(self, device: jax.Device) -> compilation.Executable:
         with _compiling, jax.enable_x64():
-            return compilation.executable(self.signature, device)
+            return trials.executable(self.signature, device)
 
     def prepare(self, device: jax.Device) -> Prepared:
         """Compile for a device, and put there what all tiles share."""
         with _compiling, jax.enable_x64():
             if device not in self._prepared:
-                executable = self.executable(device)
-                slow_paths.warn_once(self.job.operands.algorithm, executable)
                 blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.program.arguments[3])
                 shared = jax.device_put((tuple(self._tables), tuple(self._constant), blank), device)
+                executable = self._trusted(device, *shared)
+                slow_paths.warn_once(self.job.operands.algorithm, executable)
                 self._prepared[device] = Prepared(executable.compiled, *shared)
         return self._prepared[device]
+
+    def _trusted(
+        self, device: jax.Device, tables: tuple[jax.Array, ...], constant: tuple[jax.Array, ...], blank: Run
+    ) -> compilation.Executable:
+        if not self.signature.plan.backend.needs_trial:
+            return compilation.executable(self.signature, device)
+        first = self.tiling.setting_tiles(self.job, self.job.settings)[0]
+        batch = self._batch(*self._lanes([(0, first)], len(self.job.seeds)))
+        steps = min(self.job.steps, math.ceil(trials.STEPS / self.job.step_length))
+        return trials.trusted(self.signature, device, (tables, constant, batch, blank), steps)
 
     def run(self, piece: Piece, target: Target, cursor: Cursor, device: jax.Device) -> Generator[int]:
         """Fill ``target`` from ``cursor`` on. After each call, move the cursor and yield the number of updates."""

@@ -3,8 +3,6 @@
 import warnings
 from collections.abc import Hashable
 
-import jax
-
 from gtdjax.engine.compilation import Executable
 from gtdjax.rules.functions import has_user_code
 from gtdjax.rules.learner import Learner
@@ -31,7 +29,7 @@ class SlowPathWarning(UserWarning):
 def reasons(executable: Executable) -> tuple[str, ...]:
     """What costs a kernel the fast path, in words."""
     if executable.failure is not None:
-        return (f"the tuned kernel does not compile on JAX {jax.__version__} ({executable.failure})",)
+        return (f"the tuned kernel {executable.failure}",)
     # A factorisation brings the choice of platform with it, which no user wrote.
     names = (name for name in executable.obstacles if name != "platform_index")
     return tuple(f"the operation {name}" + (f" ({ADVICE[name]})" if name in ADVICE else "") for name in names)

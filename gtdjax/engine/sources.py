@@ -43,8 +43,8 @@ class Source(Part):
         """The first position, and the learner's first state."""
 
     @abc.abstractmethod
-    def draw(self, learner: PyTree, seed: Array, block: Array) -> PyTree:
-        """The randomness of one block, with the steps on the first axis."""
+    def draw(self, learner: PyTree, seed: Array, block: Array, place: Array | None = None) -> PyTree:
+        """The randomness of one block, with the steps on the first axis, or of the one step at ``place`` in it."""
 
     @abc.abstractmethod
     def step(self, learner: PyTree, position: PyTree, state: PyTree, draw: PyTree) -> tuple[PyTree, PyTree]:
@@ -175,10 +175,7 @@ class RandomWalk(Walk):
     def first_edge(self, seed: Array, instance: Array) -> Array:
         return self.alias.draw(lookup(self.start_rows, instance), randomness.first_bits(seed))
 
-    def draw(self, learner: Observer | None, seed: Array, block: Array) -> EdgeDraw:
-        return self.draw_at(seed, block, None)
-
-    def draw_at(self, seed: Array, block: Array, place: Array | None) -> EdgeDraw:
+    def draw(self, learner: Observer | None, seed: Array, block: Array, place: Array | None = None) -> EdgeDraw:
         noise = None if self.reward_std is None else randomness.reward_noise(seed, block, place)
         restart = None if self.restarts is None else randomness.restart_bits(seed, block, place)
         return EdgeDraw(randomness.edge_bits(seed, block, place), noise, restart)
@@ -201,8 +198,8 @@ class RandomWalk(Walk):
 class IndependentWalk(RandomWalk):
     """After each transition the run starts again, from a state drawn from ξ."""
 
-    def draw(self, learner: Observer | None, seed: Array, block: Array) -> PyTree:
-        return super().draw(learner, seed, block), randomness.state_bits(seed, block)
+    def draw(self, learner: Observer | None, seed: Array, block: Array, place: Array | None = None) -> PyTree:
+        return super().draw(learner, seed, block, place), randomness.state_bits(seed, block, place)
 
     def step(self, learner: Observer, position: Position, state: PyTree, draw: PyTree) -> tuple[Position, PyTree]:
         of_edge, bits = draw
@@ -223,8 +220,9 @@ class GivenWalk(Walk):
     def first_edge(self, seed: Array, instance: Array) -> Array:
         return self.entry
 
-    def draw(self, learner: Observer, seed: Array, block: Array) -> EdgeDraw:
-        return EdgeDraw(lookup(self.path, block), lookup(self.rewards, block))
+    def draw(self, learner: Observer, seed: Array, block: Array, place: Array | None = None) -> EdgeDraw:
+        rows = (lookup(table, block) for table in (self.path, self.rewards))
+        return EdgeDraw(*(row if place is None else lookup(row, place) for row in rows))
 
     def next_edge(self, row: Array, draw: EdgeDraw) -> tuple[Array, Array | None]:
         return draw.edge, draw.reward

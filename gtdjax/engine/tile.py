@@ -1,6 +1,7 @@
 """One run, and a tile of them: how it starts, steps, accumulates and is read."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ from gtdjax.core.jaxprs import Traced
 from gtdjax.engine.job import Operands
 from gtdjax.engine.lanes import Lanes, conform
 from gtdjax.engine.probes import Probe
+from gtdjax.engine.randomness import BLOCK
 from gtdjax.engine.sources import Source
 from gtdjax.engine.tiling import Tiling
 
@@ -58,6 +60,11 @@ class Setup(NamedTuple):
     def draw(self, block: Array) -> PyTree:
         return self.source.draw(self.operands.algorithm, self.operands.seed, block)
 
+    def draw_one(self, n: Array) -> PyTree:
+        return self.source.draw(
+            self.operands.algorithm, self.operands.seed, lax.div(n, jnp.int64(BLOCK)), n & (BLOCK - 1)
+        )
+
     def step(self, run: Run, draw: PyTree, n: Array) -> Run:
         position, state = self.source.step(self.operands.algorithm, run.position, run.state, draw)
         return conform(Run(position, state, self._fold(run, n)), run)
@@ -95,9 +102,11 @@ def _read(probes: dict[str, Probe], run: Run, healthy: Array, count: Array, dtyp
     )
 
 
-class Blueprint(NamedTuple):
-    """The methods of ``Setup``, traced. A kernel is built from these alone, and calls no rule."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Blueprint:
+    """The methods of ``Setup``, traced on its shapes. A kernel is built from these alone, and calls no rule."""
 
+    setup: Setup
     start: Traced
     draw: Traced
     step: Traced
@@ -120,12 +129,22 @@ class Blueprint(NamedTuple):
             jaxprs.trace(lambda setup, *at: setup.read_records(*at, dtype), setup, run, flag, _NUMBER),
             jaxprs.trace(lambda setup, *at: setup.read_finals(*at, dtype), setup, run, _NUMBER),
         )
-        return cls._make(map(callbacks.widened, traces))
+        return cls(setup, *map(callbacks.widened, traces))
 
     @property
     def digest(self) -> str:
         """The identity of all that a run computes."""
-        return "".join(identity.identify(traced.jaxpr).digest for traced in self)
+        traces = (self.start, self.draw, self.step, self.is_healthy, self.read_records, self.read_finals)
+        return "".join(identity.identify(traced.jaxpr).digest for traced in traces)
+
+    @functools.cached_property
+    def draw_one(self) -> Traced:
+        """One row of ``draw``, for the back ends that draw as they go."""
+        return jaxprs.trace(Setup.draw_one, self.setup, _NUMBER)
+
+    @property
+    def step_arguments(self) -> tuple[Setup, Run, PyTree, jax.ShapeDtypeStruct]:
+        return self.setup, self.start.shapes, _first_row(self.draw.shapes), _NUMBER
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,11 +162,16 @@ class Tile:
     def draw(self, block: Array) -> PyTree:
         return conform(self.lanes.run(self.blueprint.draw, self.setup, block), self.draw_shapes())
 
+    def draw_one(self, n: Array) -> PyTree:
+        return conform(self.lanes.run(self.blueprint.draw_one, self.setup, n), _first_row(self.draw_shapes()))
+
     def step(self, run: Run, draw: PyTree, n: Array) -> Run:
         return conform(self.lanes.run(self.blueprint.step, self.setup, run, draw, n), run)
 
-    def is_healthy(self, run: Run) -> Array:
-        return self.lanes.run(self.blueprint.is_healthy, self.setup, run)
+    def snapshot(self, run: Run, wanted: list[bool]) -> tuple[list[Array], Array]:
+        """The ``wanted`` leaves, and whether each run is healthy."""
+        kept = [leaf for leaf, want in zip(jax.tree.leaves(run), wanted, strict=True) if want]
+        return kept, self.lanes.run(self.blueprint.is_healthy, self.setup, run)
 
     def read_records(self, run: Run, healthy: Array, n: Array) -> Readings:
         # The stops of a round are read together, and each may take another branch.

@@ -37,6 +37,10 @@ class Tiling:
         """Where seeds and settings stand among the axes of a tile's arrays."""
         return (-1, -2) if self.innermost == "seeds" else (-2, -1)
 
+    @property
+    def lane_shape(self) -> tuple[int, int]:
+        return (self.settings, self.seeds) if self.innermost == "seeds" else (self.seeds, self.settings)
+
     def setting_tiles(self, job: Job, settings: np.ndarray) -> list[np.ndarray]:
         """``settings``, which are ascending flat indices into the sweep, cut into tiles."""
         groups = [settings]
@@ -93,7 +97,7 @@ def for_cpu(job: Job, cores: int) -> Tiling:
 
 
 def for_accelerator(job: Job, devices: int, runs: int) -> Tiling:
-    """As few tiles as give every device one, each of at most ``runs`` runs. Every step costs kernel launches."""
+    """As few tiles as give every device one, each of at most ``runs`` runs."""
     count = len(job.settings)
     settings = _even_split(count, max(1, runs if len(job.seeds) >= devices else count // devices))
     settings = min(settings, runs)

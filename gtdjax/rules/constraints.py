@@ -22,10 +22,12 @@ def onto_ball(vector: Vector, radius: Number | None, count: Index) -> tuple[Vect
 
     def shrink(vector: Vector, count: Index) -> tuple[Vector, Index]:
         # The squared norm may overflow although the vector is finite.
-        scale = jnp.where(jnp.isinf(squared), 2.0 ** -(0.6 * jnp.finfo(vector.dtype).maxexp // 1), 1)
-        scaled = scale * vector
+        overflows = jnp.isinf(squared)
+        small = 2.0 ** -(0.6 * jnp.finfo(vector.dtype).maxexp // 1)
+        scale = jnp.where(overflows, small, 1)
+        scaled_square = jnp.where(overflows, (small * vector) @ (small * vector), vector @ vector)
         # Under vmap a run inside its ball comes here too, and must not make a derivative NaN.
-        length = jnp.sqrt(jnp.where(outside, scaled @ scaled, 1))
+        length = jnp.sqrt(jnp.where(outside, scaled_square, 1))
         factor = jnp.where(outside, radius, 1) * scale / length
         acts = beyond_rounding(squared, radius * radius)
         return vector * factor.astype(vector.dtype), count + acts.astype(count.dtype)

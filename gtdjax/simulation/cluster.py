@@ -1,6 +1,7 @@
 """Running tasks on a Dask cluster. Workers send their results back, so they need no shared file system."""
 
 import collections
+import contextlib
 import functools
 import hashlib
 import importlib.util
@@ -75,14 +76,15 @@ def _threads(client: Client) -> int:
     return max(1, sum(client.nthreads().values()))
 
 
-def worker_tiling(client: Client, job: Job) -> Tiling:
-    """The tiling that suits the workers, whose devices may differ from this machine's."""
-    device = client.submit(_describe_worker, pure=False).result()
-    return devices.tiling_for(job, _threads(client), *device)
+def hardware(client: Client) -> devices.Hardware:
+    """Of the workers, which may differ from this machine. Each of their threads counts as a device, or as a core."""
+    threads = _threads(client)
+    return client.submit(devices.hardware, pure=False).result()._replace(count=threads, cores=threads)
 
 
-def _describe_worker() -> tuple[str, int]:
-    return devices.describe(devices.workers()[0])
+def off_the_gpu(client: object) -> contextlib.AbstractContextManager[object]:
+    """With a client, what this process computes goes to the CPU, since JAX would take 75% of a GPU for any of it."""
+    return contextlib.nullcontext() if client is None else jax.default_device(jax.local_devices(backend="cpu")[0])
 
 
 def run(client: Client, todo: list[Task], bar: Bar) -> None:
@@ -92,7 +94,9 @@ def run(client: Client, todo: list[Task], bar: Bar) -> None:
     # As the result of a task, a job can be made again if every worker that holds it dies.
     runners = {id(task.runner): task.runner for task in todo}
     jobs = {
-        key: client.submit(_Shipment, runner.job, runner.tiling, _code_of(runner), key=f"gtdjax-job-{uuid.uuid4()}")
+        key: client.submit(
+            _Shipment, runner.job, runner.tiling, runner.on_cpu, _code_of(runner), key=f"gtdjax-job-{uuid.uuid4()}"
+        )
         for key, runner in runners.items()
     }
     queue, running, finished = collections.deque(todo), {}, as_completed()
@@ -123,14 +127,15 @@ def run(client: Client, todo: list[Task], bar: Bar) -> None:
 class _Shipment:
     """A job on a worker. It compiles there, once for all the worker's threads."""
 
-    def __init__(self, job: Job, tiling: Tiling, code: "_Code") -> None:
+    def __init__(self, job: Job, tiling: Tiling, on_cpu: bool, code: "_Code") -> None:
         self.job = job
         self.tiling = tiling
+        self.on_cpu = on_cpu
         self.code = code
         self._runner: Runner | None = None
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return _Shipment, (self.job, self.tiling, self.code)
+        return _Shipment, (self.job, self.tiling, self.on_cpu, self.code)
 
     def runner(self) -> Runner:
         with _compiling:
@@ -140,7 +145,8 @@ class _Shipment:
     def _checked_runner(self) -> Runner:
         # This worker may have joined after the others were asked.
         _require_release(_own_release(), self.code.gtdjax, "a worker")
-        runner = Runner(self.job, devices.plan(self.job, devices.workers(), self.tiling))
+        here = devices.hardware()._replace(is_chosen=True)
+        runner = Runner(self.job, devices.plan(self.job, here.cpu if self.on_cpu else here, self.tiling))
         own = _code_of(runner)
         if own.jax == self.code.jax and own.digest != self.code.digest:
             raise ValueError(
@@ -171,7 +177,7 @@ def _advance(
 ) -> tuple[dict[str, np.ndarray] | bytes, int]:
     """The finished arrays or a checkpoint, and the updates done so far."""
     runner = shipment.runner()
-    workers = devices.workers()
+    workers = runner.workers()
     device = workers[next(_turns) % len(workers)]
     progress = Progress.first_of(checkpoints, runner, piece, keeps_states)
     runner.prepare(device)

@@ -46,8 +46,9 @@ def run(
     >>> dict(tree["loops/TD"].rmsve.sizes)
     {'alpha': 2, 'seed': 8, 'step': 101}
     """
-    leaves = leaves_of(problems, algorithms, Request.read(seeds=seeds, **options))
-    return run_leaves(leaves, Placement.read(out, client, shard), progress)
+    with cluster.off_the_gpu(client):
+        leaves = leaves_of(problems, algorithms, Request.read(seeds=seeds, **options))
+        return run_leaves(leaves, Placement.read(out, client, shard), progress)
 
 
 def leaves_of(problems: Problems, algorithms: Algorithms, request: Request) -> Leaves:

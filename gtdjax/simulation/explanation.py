@@ -19,7 +19,8 @@ class Explanation:
     """How one algorithm would run. Print it for a summary.
 
     Attributes:
-        path: "fused CPU", "plain CPU" or "XLA accelerator".
+        path: "fused CPU", "plain CPU", "fused GPU" or "XLA accelerator".
+        reason: why it has that path, where there is a GPU.
         obstacles: what costs it the fast path, in words. It is empty if nothing does.
         tile: the (seeds, settings) that a kernel advances together, and ``tiles`` how many there are.
         runs: the runs in a tile.
@@ -31,6 +32,7 @@ class Explanation:
     algorithm: str
     device: str
     path: str
+    reason: str
     obstacles: tuple[str, ...]
     tile: tuple[int, int]
     tiles: int
@@ -54,8 +56,9 @@ class Explanation:
         made = 0 if analysis is None else analysis.temp_size_in_bytes + analysis.output_size_in_bytes
         return cls(
             algorithm=type(job.operands.algorithm).__name__,
-            device=device.device_kind,
+            device=device.device_kind or device.platform,
             path=backend.path,
+            reason=runner.signature.plan.reason if backend.path == plan.backend.path else "",
             obstacles=slow_paths.reasons(executable),
             tile=(runner.tiling.seeds, runner.tiling.settings),
             tiles=runner.tiling.count(job),
@@ -70,6 +73,7 @@ class Explanation:
         seeds, settings = self.tile
         lines = [
             f"{self.algorithm} takes the {self.path} path on {self.device}",
+            *([f"  because {self.reason}"] if self.reason else []),
             f"  tiles: {self.tiles:,}, each of {seeds:,} × {settings:,} (seeds × settings)",
             f"  memory: {format_bytes(self.working_bytes)} for each kernel at work, "
             f"and {format_bytes(self.result_bytes)} for the result",
@@ -102,10 +106,10 @@ def explain(
     if device is not None and not hasattr(device, "platform"):
         raise ValueError(f"device must be a JAX device, such as jax.devices()[0]; got {device!r}")
     experiment = Experiment.plan(problem, algorithm, Request.read(seeds=seeds, **options), in_memory=False)
-    workers = devices.workers(device)
+    hardware = devices.hardware(device)
     tile = experiment.request.tile
-    runners = {name: Runner(job, devices.plan(job, workers, tile)) for name, job in experiment.jobs.items()}
+    runners = {name: Runner(job, devices.plan(job, hardware, tile)) for name, job in experiment.jobs.items()}
     # Labelling the result finds the names that clash.
     results.frame(experiment, results.variables(runners, experiment.request), "")
-    explained = {name: Explanation.of(runner, workers[0]) for name, runner in runners.items()}
+    explained = {name: Explanation.of(runner, runner.workers(device)[0]) for name, runner in runners.items()}
     return explained[None] if None in explained else {str(name): each for name, each in explained.items()}

@@ -1,6 +1,7 @@
 """What a folder needs in order to hold a simulation: which of its plans serve, and which must be added."""
 
 import dataclasses
+import functools
 import shutil
 import uuid
 from collections.abc import Sequence
@@ -49,6 +50,10 @@ class Growth:
     @property
     def seeds(self) -> np.ndarray:
         return self.simulation.request.seeds
+
+    @functools.cached_property
+    def hardware(self) -> devices.Hardware:
+        return in_memory.hardware_of(self.client)
 
     @property
     def _added(self) -> list[StoredPlan]:
@@ -156,7 +161,7 @@ class Growth:
     def _add(self, seeds: np.ndarray, stage: int, extends: StoredPlan | None, matches: dict[str | None, int]) -> None:
         recognition = self._on(seeds)
         experiment = recognition.experiment
-        runners = in_memory.runners_for(experiment, self.client)
+        runners = in_memory.runners_for(experiment, self.hardware)
         sizes = results.variables(runners, experiment.request)
         first = next(iter(runners.values()))
         plan = StoredPlan(
@@ -164,7 +169,7 @@ class Growth:
             mark=uuid.uuid4().hex,
             stage=stage,
             extends=extends,
-            frame=results.frame(experiment, sizes, in_memory.device_name(self.client)),
+            frame=results.frame(experiment, sizes, in_memory.device_name(runners.values(), self.client)),
             identity=recognition.parts,
             variables=sizes,
             dtypes={name: first.dtype(name).name for name in sizes},
@@ -190,7 +195,7 @@ class Growth:
             if not chosen.any():
                 continue
             part = dataclasses.replace(job, chosen=np.flatnonzero(chosen))
-            runner = in_memory.runner_for(part, recognition.experiment.request.tile, self.client)
+            runner = tasks.on_a_core(part, self.hardware, recognition.experiment.request.tile)
             self._count_bytes(runner)
             cut = tasks.cut(runner, 1 - done / job.steps if goes_on else 1)
             columns = [piece.settings for piece in cut if piece.seeds.start == 0]

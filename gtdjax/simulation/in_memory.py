@@ -1,6 +1,6 @@
 """Running an experiment into arrays in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,24 +8,22 @@ import xarray as xr
 
 from gtdjax.core import datasets
 from gtdjax.engine import devices, threads
-from gtdjax.engine.job import Job
 from gtdjax.engine.runner import Piece, Runner, Target
-from gtdjax.engine.tiling import Tiling
 from gtdjax.simulation import cluster, results, tasks
 from gtdjax.simulation.experiment import Experiment, require_result_memory
 
 
-def runner_for(job: Job, tile: Tiling | None, client: cluster.Client | None) -> Runner:
-    tiling = tile or (None if client is None else cluster.worker_tiling(client, job))
-    return Runner(job, devices.plan(job, devices.workers(), tiling))
+def hardware_of(client: cluster.Client | None) -> devices.Hardware:
+    return devices.hardware() if client is None else cluster.hardware(client)
 
 
-def runners_for(experiment: Experiment, client: cluster.Client | None = None) -> dict[str | None, Runner]:
-    return {name: runner_for(job, experiment.request.tile, client) for name, job in experiment.jobs.items()}
+def runners_for(experiment: Experiment, hardware: devices.Hardware) -> dict[str | None, Runner]:
+    tile = experiment.request.tile
+    return {name: Runner(job, devices.plan(job, hardware, tile)) for name, job in experiment.jobs.items()}
 
 
-def device_name(client: cluster.Client | None) -> str:
-    return devices.workers()[0].device_kind if client is None else "cluster"
+def device_name(runners: Iterable[Runner], client: cluster.Client | None) -> str:
+    return "cluster" if client is not None else ", ".join(sorted({each.workers()[0].device_kind for each in runners}))
 
 
 class _Into(NamedTuple):
@@ -46,9 +44,11 @@ class _Into(NamedTuple):
 
 def run(experiments: Sequence[Experiment], bar: threads.Bar, client: cluster.Client | None = None) -> list[xr.Dataset]:
     """All of them are checked before any is run."""
-    runners = [runners_for(experiment, client) for experiment in experiments]
+    hardware = hardware_of(client)
+    runners = [runners_for(experiment, hardware) for experiment in experiments]
     sizes = [results.variables(own, each.request) for own, each in zip(runners, experiments, strict=True)]
-    frames = [results.frame(each, own, device_name(client)) for each, own in zip(experiments, sizes, strict=True)]
+    names = [device_name(own.values(), client) for own in runners]
+    frames = [results.frame(*each) for each in zip(experiments, sizes, names, strict=True)]
     every = [runner for own in runners for runner in own.values()]
     settings = sum(runner.job.sweep.size for runner in every)
     bytes_per_run = sum(runner.job.sweep.size * runner.bytes_per_run for runner in every) // settings
@@ -76,7 +76,7 @@ def _filled(runners: list[Runner], bar: threads.Bar, client: cluster.Client | No
     pairs = list(zip(runners, targets, strict=True))
     if client is None:
         for runner, target in pairs:
-            threads.fill(runner, target, devices.workers(), bar)
+            threads.fill(runner, target, runner.workers(), bar)
     else:
         todo = [tasks.Task(runner, piece, _Into(into, piece)) for runner, into in pairs for piece in tasks.cut(runner)]
         cluster.run(client, todo, bar)

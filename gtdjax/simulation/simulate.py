@@ -94,7 +94,7 @@ def simulate(
 
 
 def run(simulation: Simulation, placement: Placement, progress: bool | None) -> xr.Dataset | None:
-    with threads.progress_bar(progress) as bar:
+    with cluster.off_the_gpu(placement.client), threads.progress_bar(progress) as bar:
         if placement.out is None:
             return in_memory.run([Experiment.plan(*simulation)], bar, placement.client)[0]
         found = on_disk.run([simulation], [Folder(placement.out)], placement, bar)

@@ -10,12 +10,21 @@ import jax
 import numpy as np
 
 import gtdjax
+from gtdjax.engine import devices
+from gtdjax.engine.job import Job
 from gtdjax.engine.runner import Cursor, Piece, Runner, Target
+from gtdjax.engine.tiling import Tiling
 
 PIECE_SECONDS = 1.0
 PIECE_BYTES = 2**25
 FEWEST_PIECES, MOST_PIECES = 16, 10_000
 CHECKPOINT_SECONDS = 3.0
+MOST_RUNS_ON_A_CORE = 1024
+
+
+def on_a_core(job: Job, hardware: devices.Hardware, tile: Tiling | None) -> Runner:
+    """The runner by which a stored study is cut, so that its pieces depend on no device and on no wide tile."""
+    return Runner(job, devices.plan(job, hardware.cpu, tile if tile and tile.runs <= MOST_RUNS_ON_A_CORE else None))
 
 
 def cut(runner: Runner, share: float = 1.0) -> list[Piece]:

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import jax
+
 import gtdjax as gj
 from gtdjax.analysis import intervals, limit_plans, limits
 from gtdjax.core.memory import format_bytes
@@ -37,6 +39,9 @@ def run(
     shard: tuple[int, int] | None,
     progress: bool | None,
 ) -> str:
+    if scheduler is not None:
+        # This process only stores and reports, and so need not even open a GPU.
+        jax.config.update("jax_platforms", "cpu")
     study = study_file.read(path, overrides)
     with study_file.located(path):
         compute = _checked(study)
@@ -128,11 +133,11 @@ def check(path: Path, overrides: dict[str, int]) -> str:
     runs = 0
     explanations: dict[str | None, Explanation] = {}
     for experiment in experiments:
-        runners = in_memory.runners_for(experiment)
+        runners = in_memory.runners_for(experiment, devices.hardware())
         results.frame(experiment, results.variables(runners, experiment.request), "")
         for name, runner in runners.items():
             started = time.perf_counter()
-            explanation = Explanation.of(runner, devices.workers()[0])
+            explanation = Explanation.of(runner, runner.workers()[0])
             explanations.setdefault(name, dataclasses.replace(explanation, algorithm=name or explanation.algorithm))
             seconds += time.perf_counter() - started + _estimated_seconds(runner)
             runs += (count := runner.job.sweep.size * len(runner.job.seeds))
@@ -151,7 +156,7 @@ def check(path: Path, overrides: dict[str, int]) -> str:
 
 def _estimated_seconds(runner: Runner) -> float:
     """A moment of the first piece, scaled up to the job."""
-    workers = devices.workers()
+    workers = runner.workers()
     piece = tasks.cut(runner)[0]
     runner.prepare(workers[0])
     progress = tasks.Progress.fresh(runner, piece)
