@@ -120,7 +120,7 @@ def test_check_validates_and_estimates_without_writing(study, gtdjax, tmp_path):
         ("beta =", "betta =", "[algorithms.=scaled & $x$] unknown key 'betta'; did you mean 'beta'?"),
         ('bound = "bound"', "bond = 1", "unknown key 'bond'; did you mean 'bound'?"),
         ("discount =", "discont =", "[problem] unknown key 'discont'; did you mean 'discount'?"),
-        ("discount = 0.9", "", "needs the key 'discount'"),
+        ("discount = 0.9", "", "[problem] discount is required, unless a column of the transitions gives it"),
         ("discount = 0.9", "discount = 0,9", "line 9"),
         ('"GTDb"', '"gtdb"', "did you mean 'GTDb'?"),
         ('"alpha ^', '"alpah ^', "unknown axis 'alpah'"),

@@ -97,11 +97,16 @@ FUNCTIONS = {
     "joins": lambda v, m, i: (jnp.concatenate([m, m], 1), *jnp.split(v, [1]), jnp.eye(3), jnp.roll(v, 1), jnp.diff(v)),
     "reductions": lambda v, m, i: (m.sum(0), m.max(1), m.min(), m.prod(1), (m > 0).any(0), (v > -9).all(), v[:0].sum()),
     "indices": lambda v, m, i: (m[i], (2 * m)[i], v[i - 9], v[i + 9], jax.lax.dynamic_slice(2 * m, (i, i), (2, 2))),
+    "updates": lambda v, m, i: [jax.lax.dynamic_update_slice(m, jnp.outer(v, v)[:2, :2], (i, at)) for at in (0, i)],
     "spelt otherwise": lambda v, m, i: (v**-2, v**0, v**1, v**3, jnp.isfinite(v / (i - 2)), (v * (v > 0)).astype(bool)),
     "choices": lambda v, m, i: (
         jax.lax.select_n(i, v, 2 * v, 3 * v),
         jax.lax.switch(i, [jnp.sin, jnp.cos, jnp.exp], v),
     ),
+    "positions": lambda v, m, i: (m.argmax(0), m.argmin(), (v > 0).argmax(), jnp.where(v == v[1], jnp.nan, v).argmin()),
+    "a gradient": lambda v, m, i: jax.grad(lambda v: jax.nn.softmax(m @ v)[i] + v @ v)(v),
+    "by platform": lambda v, m, i: jax.lax.platform_dependent(v, tpu=jnp.sin, default=jnp.cos),
+    "a counted loop": lambda v, m, i: jax.lax.fori_loop(0, 3, lambda k, each: each * m[k] + i, v),
     "a loop": lambda v, m, i: jax.lax.while_loop(lambda each: each @ each < 99, lambda each: each * m[0], v + 3),
 }
 
@@ -161,7 +166,7 @@ def test_xla_takes_over_from_a_kernel_that_cannot_be_trusted_and_the_user_is_tol
         result = gj.simulate(MDP.problem, algorithm, **RUN)
     xr.testing.assert_allclose(result, expected, rtol=0, atol=1e-10)
     explained = gj.explain(MDP.problem, algorithm, **RUN)
-    assert explained.path == "XLA accelerator" and explained.obstacles
+    assert explained.path == "XLA accelerator" and explained.obstacles[0] in explained.reason
 
 
 def job_of(algorithm=GTDB, problem=MDP.problem, **options):

@@ -1,18 +1,20 @@
 """What the compiler makes of the GPU's back ends. It needs the extra cuda and a recent JAX, but no GPU."""
 
 import importlib.util
+import inspect
 import re
 import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import optax
 import pytest
-from test_gpu import CASES, RUN
+from test_gpu import CASES, FUNCTIONS, RUN
 from variants import MDP, OPTIONS, SCHEMES, build
 
 import gtdjax as gj
-from gtdjax.engine import devices
+from gtdjax.engine import devices, lane_rules
 
 if importlib.util.find_spec("jax_plugins") is None or jax.__version_info__ < devices.LEAST_JAX:
     pytest.skip("needs jax[cuda13] 0.11.2 or later", allow_module_level=True)
@@ -58,11 +60,28 @@ def test_on_an_a100_the_grid_costs_less_than_plain_vmap_and_scan():
     assert counts.launches <= gpu_counts.of_plain_jax(device, GRID).launches / 2 and counts.bytes <= 600
 
 
+def everything(trace):
+    """Each elementwise operation that has a form in scalars, and those of ``FUNCTIONS``."""
+    total = jax.grad(lambda trace: trace @ trace)(trace)
+    whole = trace.astype(np.int32)
+    for name in sorted(lane_rules.ELEMENTWISE):
+        function = getattr(jax.lax, name, None) or getattr(jax.lax, f"bitwise_{name}", None)
+        if name not in ("clamp", "convert_element_type", "integer_pow", "select_n") and function is not None:
+            operand = whole if name.startswith("shift") or name in ("and", "not", "or", "xor") else trace
+            needed = [each for each in inspect.signature(function).parameters.values() if each.default is each.empty]
+            total += function(*[operand * (1 + at) for at in range(len(needed))]).astype(trace.dtype)
+    matrix = jax.lax.clamp(-trace, total, trace) * np.ones((4, 1), trace.dtype)
+    results = jax.tree.leaves([function(trace, matrix, whole[0] % 3) for function in FUNCTIONS.values()])
+    return total + sum(each.sum() for each in results)
+
+
 VARIANTS = {
     **{
         f"{scheme}, {option}": (MDP.problem, build("GTDb", scheme, option)[0], {})
         for scheme, option in zip([*SCHEMES] * 2, OPTIONS, strict=False)
     },
+    "every elementary function": (MDP.problem, gj.TD(0.1, trace_clip=everything), {}),
+    "every elementary function in float32": (MDP.problem, gj.TD(0.1, trace_clip=everything), {"dtype": "float32"}),
     "float32": (MDP.problem, gj.GTDb(0.1, 0.1, optimizer=optax.adam, theta_radius=1), {"dtype": "float32"}),
     **CASES,
 }

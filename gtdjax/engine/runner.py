@@ -163,7 +163,12 @@ class Runner:
                 executable = self._trusted(device, *shared)
                 slow_paths.warn_once(self.job.operands.algorithm, executable)
                 self._prepared[device] = Prepared(executable.compiled, *shared)
-        return self._prepared[device]
+            return self._prepared[device]
+
+    def release(self, device: jax.Device) -> None:
+        """Free what ``prepare`` has put on a device."""
+        with _compiling:
+            self._prepared.pop(device, None)
 
     def _trusted(
         self, device: jax.Device, tables: tuple[jax.Array, ...], constant: tuple[jax.Array, ...], blank: Run

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
@@ -35,6 +36,8 @@ def elementwise(equation: JaxprEqn, operands: Sequence[Scalar]) -> Scalar:
     name = equation.primitive.name
     operands = list(map(_as_signed_constant, operands))
     first = operands[0]
+    if name == "add_any":
+        return lax.add(*operands)
     if name == "is_finite":
         return lax.lt(lax.abs(first), lax.full_like(first, np.inf))
     if name == "convert_element_type" and equation.params["new_dtype"] == np.bool_:
@@ -118,6 +121,19 @@ def _dynamic_slice(equation: JaxprEqn, operands: Sequence[Entries]) -> list[Entr
     return [array]
 
 
+def _dynamic_update_slice(equation: JaxprEqn, operands: Sequence[Entries]) -> list[Entries]:
+    array, update, *starts = operands
+    room = [length - size for length, size in zip(array.shape, update.shape, strict=True)]
+    indices = [clamped(start.item(), most) for start, most in zip(starts, room, strict=True)]
+    updated = array.copy()
+    for corner in np.ndindex(*(most + 1 for most in room)):
+        is_here = functools.reduce(lax.bitwise_and, map(lax.eq, indices, map(np.int32, corner)), jnp.bool_(True))
+        for offset in np.ndindex(update.shape):
+            place = tuple(map(operator.add, corner, offset))
+            updated[place] = lax.select(is_here, update[offset], updated[place])
+    return [updated]
+
+
 def _reduction(combine: Callable[[Scalar, Scalar], Array], empty: float) -> Rule:
     def reduce(equation: JaxprEqn, operands: Sequence[Entries]) -> list[Entries]:
         shape, dtype = _result(equation)
@@ -127,6 +143,25 @@ def _reduction(combine: Callable[[Scalar, Scalar], Array], empty: float) -> Rule
         return [boxed((functools.reduce(combine, row) if row.size else dtype.type(empty) for row in rows), shape)]
 
     return reduce
+
+
+def _position(beats: Callable[[Scalar, Scalar], Array]) -> Rule:
+    """Of the first entry that no other beats, or of the first NaN."""
+
+    def of_row(row: Entries, dtype: np.dtype) -> Scalar:
+        best, position = row[0], dtype.type(0)
+        for index, entry in enumerate(row[1:], 1):
+            is_better = beats(entry, best) | (lax.ne(entry, entry) & lax.eq(best, best))
+            best = lax.select(is_better, entry, best)
+            position = lax.select(is_better, dtype.type(index), position)
+        return position
+
+    def find(equation: JaxprEqn, operands: Sequence[Entries]) -> list[Entries]:
+        shape, dtype = _result(equation)
+        rows = np.moveaxis(operands[0], equation.params["axes"][0], -1)
+        return [boxed((of_row(rows[index], dtype) for index in np.ndindex(shape)), shape)]
+
+    return find
 
 
 def _product(equation: JaxprEqn, operands: Sequence[Entries]) -> list[Entries]:
@@ -152,10 +187,13 @@ def _product(equation: JaxprEqn, operands: Sequence[Entries]) -> list[Entries]:
 
 
 RULES: dict[str, Rule] = {
+    "argmax": _position(lax.gt),
+    "argmin": _position(lax.lt),
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda equation, operands: [np.concatenate(operands, equation.params["dimension"])],
     "dot_general": _product,
     "dynamic_slice": _dynamic_slice,
+    "dynamic_update_slice": _dynamic_update_slice,
     "iota": _iota,
     "pad": _pad,
     "reduce_and": _reduction(lax.bitwise_and, True),

@@ -97,8 +97,13 @@ class Scalars:
             return operands
         if (called := jaxprs.callee(equation)) is not None:
             return self._evaluate(called, operands)
-        if name == "cond" and equation.params.get("branches_platforms") is None:
+        if name == "platform_index":
+            # The branch is picked here, and not by this number.
+            return [_constant(np.int32(0))]
+        if name == "cond":
             return self._cond(equation, operands)
+        if name == "scan":
+            return self._repeat(equation, operands)
         if name == "while":
             return self._while(equation, operands)
         if name == "custom_linear_solve":
@@ -125,6 +130,9 @@ class Scalars:
 
     def _cond(self, equation: core.JaxprEqn, operands: list[Value]) -> list[Entries]:
         index, *arguments = operands
+        if (platforms := equation.params.get("branches_platforms")) is not None:
+            own = next(at for at, names in enumerate(platforms) if names is None or "cuda" in names)
+            return list(map(entries_of, self._evaluate(equation.params["branches"][own], arguments)))
         branches = [functools.partial(self._flat, branch, arguments) for branch in equation.params["branches"]]
         return like(lax.switch(entries_of(index).item(), branches), _output_shapes(equation))
 
@@ -139,6 +147,20 @@ class Scalars:
         )
         return like(last, shapes)
 
+    def _repeat(self, equation: core.JaxprEqn, operands: list[Value]) -> list[Entries]:
+        """A scan that neither reads nor stacks rows, which is what ``lax.fori_loop`` makes of fixed bounds."""
+        body = jaxprs.opened(equation.params["jaxpr"])[0]
+        pairs = zip((*equation.invars, *equation.outvars), (*body.invars, *body.outvars), strict=True)
+        if any(jaxprs.shape_of(outer).shape != jaxprs.shape_of(inner).shape for outer, inner in pairs):
+            raise Unsupported("scan")
+        shapes = _output_shapes(equation)
+        fixed = len(operands) - len(shapes)
+
+        def again(_: Array, carry: list[Scalar]) -> list[Scalar]:
+            return self._flat(equation.params["jaxpr"], [*operands[:fixed], *like(carry, shapes)])
+
+        return like(lax.fori_loop(0, equation.params["length"], again, flat(operands[fixed:])), shapes)
+
     def _flat(self, jaxpr: AnyJaxpr, inputs: Sequence[Value]) -> list[Scalar]:
         return flat(self._evaluate(jaxpr, inputs))
 
@@ -147,7 +169,7 @@ def _output_shapes(equation: core.JaxprEqn) -> list[jax.ShapeDtypeStruct]:
     return list(map(jaxprs.shape_of, equation.outvars))
 
 
-def _constant(value: Array) -> Entries:
+def _constant(value: Array | np.number) -> Entries:
     array = np.asarray(value, jax.typeof(value).dtype)
     _require_small(array.shape)
     return boxed(array.flat, array.shape)

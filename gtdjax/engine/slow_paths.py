@@ -14,6 +14,7 @@ ADVICE = {
     **dict.fromkeys(("scatter", "scatter-add", "scatter_add", "scatter-mul", "scatter_mul"), _INDEXED_UPDATE),
     **dict.fromkeys(("scatter-min", "scatter_min", "scatter-max", "scatter_max", "scatter-sub"), _INDEXED_UPDATE),
     "dot_general": "a product of two matrices; products with a vector are fast",
+    "gather": "indexing by an array; indexing by one number is fast",
     "cumsum": "a product with a triangular matrix of ones is fast",
     **dict.fromkeys(("random_bits", "random_fold_in", "random_seed", "random_split", "random_wrap"), "of jax.random"),
     "pure_callback": "calls Python at every step",

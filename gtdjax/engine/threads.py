@@ -56,20 +56,24 @@ def share(
     """Exhaust ``work(item, device)`` for every item, on a thread for each of ``devices``. It yields updates done."""
     queue, stopped, done = collections.deque(items), threading.Event(), [0] * len(devices)
 
-    def serve(thread: int) -> None:
+    # Every device gets an item, however late its thread starts.
+    firsts = [queue.popleft() for _ in devices[: len(queue)]]
+
+    def serve(thread: int, item: T) -> None:
         while not stopped.is_set():
-            try:
-                calls = work(queue.popleft(), devices[thread])
-            except IndexError:
-                return
+            calls = work(item, devices[thread])
             for updates in calls:
                 done[thread] += updates
                 if stopped.is_set():
                     calls.close()
+            try:
+                item = queue.popleft()
+            except IndexError:
+                return
 
     with ThreadPoolExecutor(len(devices), "gtdjax") as pool:
         try:
-            pending, shown = {pool.submit(serve, thread) for thread in range(min(len(devices), len(queue)))}, 0
+            pending, shown = {pool.submit(serve, *each) for each in enumerate(firsts)}, 0
             while pending:
                 finished, pending = wait(pending, 0.1, FIRST_EXCEPTION)
                 for future in finished:

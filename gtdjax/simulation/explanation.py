@@ -51,6 +51,9 @@ class Explanation:
         if executable.obstacles and backend.fallback is not None:
             # XLA drives the loop as it would without the tuning.
             backend = backend.fallback
+        reason = runner.signature.plan.reason
+        if backend.path != plan.backend.path and not backend.on_cpu:
+            reason = f"the fused kernel is ruled out: {'; '.join(slow_paths.reasons(executable))}"
         steps_per_round = math.ceil(job.steps / math.ceil(len(job.stops) / plan.slots))
         analysis = executable.compiled.memory_analysis()
         made = 0 if analysis is None else analysis.temp_size_in_bytes + analysis.output_size_in_bytes
@@ -58,7 +61,7 @@ class Explanation:
             algorithm=type(job.operands.algorithm).__name__,
             device=device.device_kind or device.platform,
             path=backend.path,
-            reason=runner.signature.plan.reason if backend.path == plan.backend.path else "",
+            reason=reason,
             obstacles=slow_paths.reasons(executable),
             tile=(runner.tiling.seeds, runner.tiling.settings),
             tiles=runner.tiling.count(job),

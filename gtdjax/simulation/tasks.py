@@ -54,6 +54,9 @@ class Progress:
         for updates in runner.run(piece, Target(self.arrays, rows, piece.seeds.start), self.cursor, device):
             self.updates += updates
             yield updates
+        if not runner.on_cpu:
+            # On a GPU each task may have a runner of its own, and their tiles together need not fit.
+            runner.release(device)
 
     def to_bytes(self, runner: Runner) -> bytes:
         cursor = self.cursor
