@@ -97,7 +97,7 @@ FUNCTIONS = {
     "joins": lambda v, m, i: (jnp.concatenate([m, m], 1), *jnp.split(v, [1]), jnp.eye(3), jnp.roll(v, 1), jnp.diff(v)),
     "reductions": lambda v, m, i: (m.sum(0), m.max(1), m.min(), m.prod(1), (m > 0).any(0), (v > -9).all(), v[:0].sum()),
     "indices": lambda v, m, i: (m[i], (2 * m)[i], v[i - 9], v[i + 9], jax.lax.dynamic_slice(2 * m, (i, i), (2, 2))),
-    "updates": lambda v, m, i: [jax.lax.dynamic_update_slice(m, jnp.outer(v, v)[:2, :2], (i, at)) for at in (0, i)],
+    "updates": lambda v, m, i: [jax.lax.dynamic_update_slice(m, jnp.outer(v, v)[:2, :2], (i, at)) for at in (i, i - 2)],
     "spelt otherwise": lambda v, m, i: (v**-2, v**0, v**1, v**3, jnp.isfinite(v / (i - 2)), (v * (v > 0)).astype(bool)),
     "choices": lambda v, m, i: (
         jax.lax.select_n(i, v, 2 * v, 3 * v),

@@ -147,7 +147,7 @@ class Runner:
     def small_pieces(self, threads: int) -> list[Piece]:
         """Pieces of one call each where runs are short, and enough of them to keep the threads evenly busy."""
         tiles = self.tiling.count(self.job)
-        worth_a_call = min(math.ceil(SHORTEST_CALL_SECONDS / self.tile_seconds), math.ceil(tiles / threads))
+        worth_a_call = min(math.ceil(SHORTEST_CALL_SECONDS / self.tile_seconds), max(tiles // threads, 1))
         return self.pieces(min(max(tiles // (4 * threads), worth_a_call), self.tiles_per_call))
 
     def executable(self, device: jax.Device) -> compilation.Executable:
