@@ -319,6 +319,8 @@ class Problem:
     def _endless(self) -> np.ndarray:
         """A mask of the states from which the target never meets a discount below 1."""
         discounts = self.edges.per_state((self.edges.target > 0) & (self.edges.discount < 1)) > 0
+        if discounts.all():
+            return ~discounts
         return ~markov.reachable(self.discounted_target_matrix.T.tocsr(), discounts)
 
     def with_features(self, features: TableLike) -> "Problem":

@@ -62,7 +62,7 @@ class Table:
         # A masked probability can only be 0, which the sum of its row then confirms or refutes.
         was_masked = name in PROBABILITIES and np.ma.is_masked(array)
         dense = real_array(name, np.ma.filled(array, 0) if was_masked else array, copy=False)  # type: ignore[call-overload]
-        positions = np.flatnonzero(dense)
+        positions = np.flatnonzero(dense != 0)
         return cls(name, dense.shape, positions, dense.flat[positions], was_masked=was_masked)
 
     def reshaped(self, *shape: int) -> "Table":

@@ -166,8 +166,8 @@ class BinaryNetwork(Policy):
         inputs = self._inputs.vector(state, theta.dtype)
         scores = []
         for weights in self._layers(theta):
-            fired, chances = fire(weights @ inputs, uniforms[: len(weights)])
-            scores.append(jnp.outer(fired - chances, inputs).ravel())
+            fired, excess = fire((weights * inputs).sum(1), uniforms[: len(weights)])
+            scores.append(jnp.outer(excess, inputs).ravel())
             uniforms = uniforms[len(weights) :]
             inputs = with_constant(fired)
         action = fired @ (2.0 ** np.arange(len(fired))).astype(theta.dtype)

@@ -112,6 +112,7 @@ def with_constant(inputs: Vector) -> Float[Values, "d+1"]:
 
 
 def fire(potentials: Float[Values, "units"], uniforms: Float[Values, "units"]) -> tuple[Values, Values]:
-    """Which stochastic binary units fire, as 0 or 1, and the chance σ(potential) that each had."""
+    """Which stochastic binary units fire, as 0 or 1, and that less the chance σ(potential) that each had."""
     chances = once(jax.nn.sigmoid(once(potentials)))
-    return once((uniforms < chances).astype(chances.dtype)), chances
+    fired = once((uniforms < chances).astype(chances.dtype))
+    return fired, once(fired - chances)
